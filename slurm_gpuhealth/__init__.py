@@ -1,3 +1,3 @@
 """GPU health checks, failure triage and node recovery for Slurm."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,26 +1,25 @@
 """Update this node's fleet report in the state directory, and copy it to the fleet directory."""
 
-import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Optional
+from typing import TYPE_CHECKING, Optional
 
 from slurm_gpuhealth.config.schema import Config
-from slurm_gpuhealth.export import report_past
+from slurm_gpuhealth.export import fleet_copy, report_past
 from slurm_gpuhealth.export.report_load import with_load
+from slurm_gpuhealth.export.report_now import with_state
+from slurm_gpuhealth.export.report_store import Progress, load_stored, store
 from slurm_gpuhealth.model.clock import DAY
-from slurm_gpuhealth.model.codec import decode, encode, stored_as
-from slurm_gpuhealth.model.errors import GpuHealthError
+from slurm_gpuhealth.model.event import RESTORED
 from slurm_gpuhealth.model.finding import HealthReport, reason_for
 from slurm_gpuhealth.model.report import GpuRecord, OpenJob, Report, Setup, TemperaturePoint
 from slurm_gpuhealth.model.snapshot import Gpu, Snapshot
 from slurm_gpuhealth.model.state import JobRecord
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.state import reports
-from slurm_gpuhealth.state.files import FLEET_REPORT, State
-from slurm_gpuhealth.state.history import History, HistoryCursor, HistoryError
-from slurm_gpuhealth.util import child, log
-from slurm_gpuhealth.util.files import read_small, write_atomically
+from slurm_gpuhealth.state.files import State
+from slurm_gpuhealth.state.history import History, HistoryError
+from slurm_gpuhealth.util import log
 
 if TYPE_CHECKING:
     from slurm_gpuhealth.model.drain import DrainRecord
@@ -30,38 +29,27 @@ _MAX_OPEN_JOBS = 32
 
 
 def write_report(context: Context, health: Optional[HealthReport] = None) -> None:
-    """Update the report and copy it to the fleet directory.
+    """Update the report, and copy it to the fleet directory with the node's state and history.
 
     Raise GpuHealthError or OSError. A mount that hangs blocks at most one process.
     """
     config, state = context.config, context.state
-    directory, seconds = config.paths.fleet, config.limits.file_seconds
-    with state.lock("report", seconds):
+    with state.lock("report", config.limits.file_seconds):
         health = health or state.last_health()
-        if directory is None or health is None:
+        if config.paths.fleet is None or health is None:
             return
-        report, progress = _updated_report(context, health)
-        data = reports.encode_report(report)
-        try:
-            # Two lines in one file, so that they change together.
-            progress_line = json.dumps(encode(progress)).encode()
-            write_atomically(state.path(FLEET_REPORT), data + progress_line)
-        except OSError as error:
-            log.error(f"cannot write {state.path(FLEET_REPORT)}: {error.strerror}")
+        before = fleet_copy.restore(context)  # first, or this report would overwrite the past
+        data = store(state, *_updated_report(context, health))
+        copy, events = fleet_copy.updated(context, before)
 
-        def copy() -> None:
-            # The child takes this lock, so it stays held as long as the child is stuck.
-            lock = state.lock("report-copy")
-            with lock as locked:
-                if not locked and not lock.error:
-                    raise TimeoutError(0, "an earlier write still hangs")
+        def write(directory: str) -> None:
+            try:  # in this order, so that whoever sees a verdict in the report finds its events
+                if copy != before:
+                    fleet_copy.write(directory, config.node, copy, events, context.clock.time())
+            finally:
                 reports.write(directory, config.node, data)
 
-        try:
-            child.call(copy, seconds)
-        except (child.ChildError, OSError) as error:
-            cause = getattr(error, "strerror", error)
-            raise GpuHealthError(f"cannot write the report to {directory}: {cause}") from None
+        fleet_copy.in_fleet(context, write)
 
 
 def own_report(context: Context, health: HealthReport) -> Report:
@@ -177,21 +165,14 @@ def _joined(values: Iterable[Optional[str]]) -> Optional[str]:
     return ", ".join(sorted({value for value in values if value})) or None
 
 
-@stored_as(cursor="bookmark")
-class _Progress(NamedTuple):
-    """How far the history has been read, and the weekly totals so far."""
-
-    cursor: HistoryCursor = HistoryCursor()
-    weeks: tuple[report_past.Week, ...] = ()
-
-
-def _updated_report(context: Context, health: HealthReport) -> tuple[Report, _Progress]:
+def _updated_report(context: Context, health: HealthReport) -> tuple[Report, Progress]:
     config, state, now = context.config, context.state, time.time()
-    report, progress = _load_stored(state) or (Report(config.node, 0), _Progress())
+    report, progress = load_stored(state) or (Report(config.node, 0), Progress())
     # A later run may have overtaken this one.
     if (health.snapshot.taken_at or now) < report.time - 0.001 < now:
         health = state.last_health() or health
-    report = with_health(report, health, state.drain_record(), config, now)
+    drain = state.drain_record()
+    report = with_state(with_health(report, health, drain, config, now), health, drain, context)
     try:
         history = History(state, config.limits.history_days)
         delta = history.since(progress.cursor, report_past.window_start(now), now - DAY)
@@ -199,10 +180,9 @@ def _updated_report(context: Context, health: HealthReport) -> tuple[Report, _Pr
         log.warning(f"history unavailable, reporting without new events: {error}")
         delta = None
     if delta:
-        report, weeks = report_past.with_events(
-            report, progress.weeks, delta.events, config.observing, now
-        )
-        progress = _Progress(delta.cursor, weeks)
+        new = [event for event in delta.events if RESTORED not in event.detail]
+        report, weeks = report_past.with_events(report, progress.weeks, new, config.observing, now)
+        progress = Progress(delta.cursor, weeks)
         report = with_temperatures(report, delta.loaded_celsius, delta.temperatures)
     jobs = [
         job for job in map(state.job, state.job_ids()[-_MAX_OPEN_JOBS:]) if job and not job.stopped
@@ -211,17 +191,6 @@ def _updated_report(context: Context, health: HealthReport) -> tuple[Report, _Pr
     open_jobs = tuple(_open_job(state, job, boot_id or job.boot_id) for job in jobs)
     running = [job for job, run in zip(jobs, open_jobs) if not run.cut_off]
     return with_load(report, health.snapshot, running)._replace(open_jobs=open_jobs), progress
-
-
-def _load_stored(state: State) -> Optional[tuple[Report, _Progress]]:
-    """Load the stored report. Return None if it is damaged: the history rebuilds it."""
-    first, _, second = (read_small(state.path(FLEET_REPORT), reports.MAX_BYTES) or "").partition(
-        "\n"
-    )
-    try:
-        return reports.decode_report(first.encode()), decode(_Progress, json.loads(second))
-    except (ValueError, RecursionError):
-        return None
 
 
 def _open_job(state: State, record: JobRecord, boot_id: str) -> OpenJob:

@@ -3,9 +3,11 @@
 import gc
 import threading
 import time
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Optional, Union
+from itertools import islice
+from typing import Optional, TypeVar, Union
 
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.clock import DAY, HOUR, MINUTE, within
@@ -23,6 +25,9 @@ SILENT = "silent"
 
 
 Found = Union[Report, Skipped]
+T = TypeVar("T")
+
+_AHEAD = 250  # files that are in memory before their reader has seen them
 
 
 def load_fleet(
@@ -46,7 +51,8 @@ def load_fleet(
         if live:
             found = _gather(config, wanted, states, tables)
         elif config.paths.fleet:
-            found = _read(config.paths.fleet, wanted, tables, config.limits.file_seconds, notes)
+            directory = config.paths.fleet
+            found = list(in_time(config, reports.read_all(directory, wanted, tables), notes))
         else:
             found = []
             notes.append(
@@ -146,6 +152,36 @@ def join_node(
     return node("ok", "", "")
 
 
+def in_time(config: Config, results: Iterator[T], notes: list[str]) -> Iterator[T]:
+    """Yield what is read from the fleet directory, until an error or a silence, which is noted.
+
+    A thread reads, and is abandoned if the file system stops answering.
+    """
+    directory, seconds = config.paths.fleet, config.limits.file_seconds
+    ready: deque[T] = deque()
+
+    def read() -> None:
+        try:
+            ready.extend(islice(results, _AHEAD))
+        except OSError as error:
+            notes.append(f"{directory}: {error.strerror}")
+
+    while True:
+        reader = threading.Thread(target=read, daemon=True)
+        reader.start()
+        while reader.is_alive():
+            before = len(ready)
+            reader.join(seconds)
+            if reader.is_alive() and len(ready) == before:
+                notes.append(f"{directory}: no answer in {seconds:g} s")
+                yield from list(ready)
+                return
+        yield from ready
+        if len(ready) < _AHEAD:
+            return
+        ready.clear()
+
+
 def blocks_of(config: Config, fleet: Fleet) -> Blocks:
     """Return the fleet's blocks, without waiting again for a Slurm that just failed."""
     return read_blocks(config) if fleet.has_slurm or config.fleet.blocks else {}
@@ -172,34 +208,6 @@ def _gather(
     from slurm_gpuhealth.fleet.live import gather_reports  # slow to import, and only for --live
 
     return gather_reports(config, (states or ()) if wanted is None else wanted, tables)
-
-
-def _read(
-    directory: str,
-    wanted: Optional[set[str]],
-    tables: Collection[str],
-    timeout: float,
-    notes: list[str],
-) -> list[Found]:
-    """Read the reports in a thread, which is abandoned if the file system stops answering."""
-    found: list[Found] = []
-
-    def read() -> None:
-        try:
-            for result in reports.read_all(directory, wanted, tables):
-                found.append(result)
-        except OSError as error:
-            notes.append(f"{directory}: {error.strerror}")
-
-    reader = threading.Thread(target=read, daemon=True)
-    reader.start()
-    while reader.is_alive():
-        before = len(found)
-        reader.join(timeout)
-        if reader.is_alive() and len(found) == before:
-            notes.append(f"{directory}: no answer in {timeout:g} s")
-            break
-    return found.copy()
 
 
 def _age(seconds: float) -> str:

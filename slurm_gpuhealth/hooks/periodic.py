@@ -9,11 +9,12 @@ from slurm_gpuhealth.collectors.nvml import NvmlProbe
 from slurm_gpuhealth.collectors.sysfs import read_boot_id
 from slurm_gpuhealth.export.publish import publish
 from slurm_gpuhealth.model.clock import HOUR, MINUTE, within
+from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.finding import Finding, HealthReport
 from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.node.busy import is_resetting
 from slurm_gpuhealth.node.context import Context
-from slurm_gpuhealth.state.files import RESETTING
+from slurm_gpuhealth.state.files import FLEET_COPY, RESETTING
 from slurm_gpuhealth.util import log
 
 _FRESH_BOOT_SECONDS = 30 * MINUTE
@@ -39,6 +40,8 @@ def periodic(context: Context, nvml: Optional[NvmlProbe] = None) -> None:
             if last := state.last_health():
                 _watch_jobs(context, last.snapshot, ())
             return
+        if context.config.paths.fleet:
+            _follow_fleet(context)
         probe = LiveProbe(context.config, nvml=nvml, with_inforom=True)
         # Imported while the probe's children work.
         from slurm_gpuhealth.hooks.bmc import with_bmc
@@ -76,6 +79,18 @@ def periodic(context: Context, nvml: Optional[NvmlProbe] = None) -> None:
         health = with_bmc(context, evaluation.health)  # last, since a BMC is slow
     publish(context, health)
     log.lap("publish")
+
+
+def _follow_fleet(context: Context) -> None:
+    """Get a lost state back and take new requests, before anything is decided without them."""
+    from slurm_gpuhealth.export.fleet_copy import restore
+
+    try:
+        if not context.state.has(FLEET_COPY):
+            with context.state.lock("report", context.config.limits.file_seconds):
+                restore(context)
+    except GpuHealthError as error:
+        log.error(f"periodic: {error}")
 
 
 def _watch_jobs(context: Context, snapshot: Snapshot, faults: Sequence[Finding]) -> None:

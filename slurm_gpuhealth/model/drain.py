@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, Optional
 
 from slurm_gpuhealth.model.codec import stored_as
 from slurm_gpuhealth.model.finding import Finding, FindingKey, RepairAction
+from slurm_gpuhealth.model.report import PlanStep
 
 Phase = Literal[
     "waiting",  # for a transient state to clear
@@ -63,6 +64,7 @@ class DrainRecord(NamedTuple):
     phase: Phase = "drained"
     gpu_keys: Mapping[str, str] = {}  # the key of each GPU at fault, by its index
     escalated: bool = False  # the fault came on probation, or again and again
+    rebuilt_from: str = ""  # Slurm's reason, if the record was lost and made anew from it
 
     # Slurm's side.
     step: str = ""  # words for the reason's brackets; nothing decides by them
@@ -109,3 +111,10 @@ class DrainRecord(NamedTuple):
     @property
     def hold(self) -> Optional[Phase]:
         return self.phase if self.phase in _HOLDS else None
+
+
+class StoredPlan(NamedTuple):
+    """The steps to come of the drain that was opened at this time."""
+
+    opened_at: float
+    steps: tuple[PlanStep, ...]

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Optional
 from slurm_gpuhealth.model.snapshot import Snapshot
 
 NODE = "node"  # the subject of a counter that belongs to no GPU or port
+RESTORED = "restored"  # in the detail of an event that came back from the fleet directory
 
 # Every kind of event that this release writes, and what its name then is.
 EventKind = Literal[

@@ -8,12 +8,16 @@ Field names are keys of the report's file: they are never renamed or removed.
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple, Optional
 
+from slurm_gpuhealth.model.request import Answer
+from slurm_gpuhealth.model.state import Silence
+
 if TYPE_CHECKING:
     # a node's periodic run has no use for it
     from slurm_gpuhealth.model.slurm import NodeState
 
 Status = Literal["ok", "warn", "fail", "stale"]
 LOAD_SAMPLES = 3  # of each job
+FIRST_RELEASE = "0.1.0"  # its reports name no release, and list no findings
 
 
 class Setup(NamedTuple):
@@ -126,6 +130,21 @@ class LoadSample(NamedTuple):
     throttling: str = ""
 
 
+class ReportFinding(NamedTuple):
+    check: str
+    severity: Literal["warn", "fail"] = "fail"
+    gpu: Optional[int] = None
+    message: str = ""
+    action: str = ""
+    serial: Optional[str] = None  # of that GPU, even if it has been taken out since
+    cleared: bool = False  # the node was drained for it, and no check sees it now
+
+
+class PlanStep(NamedTuple):
+    step: str
+    what: str
+
+
 class Report(NamedTuple):
     node: str
     time: float  # of the health check behind it
@@ -136,6 +155,11 @@ class Report(NamedTuple):
     out_since: Optional[float] = None
     serial: Optional[str] = None
     setup: Setup = Setup()
+    release: str = FIRST_RELEASE  # of gpuhealth
+    observing: bool = False
+    hold: str = ""  # the drain's phase, if only an admin can end it
+    tried: str = ""  # the repairs, with spaces between
+    bundle: str = ""  # its path on the node
     # These two and the tables of the past cover the same 13 weeks.
     shared_jobs: int = 0  # jobs of several nodes
     failed_shared_jobs: int = 0  # those that may be the node's
@@ -150,6 +174,10 @@ class Report(NamedTuple):
     use: tuple[Use, ...] = ()
     temperatures: tuple[TemperaturePoint, ...] = ()
     load: tuple[LoadSample, ...] = ()
+    findings: tuple[ReportFinding, ...] = ()  # the gravest first
+    plan: tuple[PlanStep, ...] = ()
+    silences: tuple[Silence, ...] = ()
+    answers: tuple[Answer, ...] = ()
 
 
 TABLES = Report._fields[Report._fields.index("gpus") :]

@@ -29,6 +29,13 @@ class Silence(NamedTuple):
     why: str
     by: str = ""
     since: float = 0
+    request: str = ""  # its id, if it came through the fleet directory
+
+
+class KnownGpu(NamedTuple):
+    key: str
+    bus_id: Optional[str] = None
+    serial: Optional[str] = None
 
 
 class PowerCap(NamedTuple):
@@ -80,6 +87,8 @@ class PersistentState(NamedTuple):
     tidied_at: Optional[float] = None
     bmc_read_at: Optional[float] = None
     bmc_findings: tuple[Finding, ...] = ()
+    gpus: tuple[KnownGpu, ...] = ()  # the last in each slot
+    new_gpu: str = ""  # words for one that was put in, until it is tested
 
 
 class ActiveAlerts(NamedTuple):

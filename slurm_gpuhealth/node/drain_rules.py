@@ -182,7 +182,9 @@ def record_from_reason(
                 record, "the node lost its state" + (f" while {step}" if step else "")
             )
     shown = (record.findings[0].key,)
-    return record._replace(reasons=(reason,), reason_set=True, shown=shown, limit_checked=True)
+    return record._replace(
+        reasons=(reason,), rebuilt_from=reason, reason_set=True, shown=shown, limit_checked=True
+    )
 
 
 def reason_of(record: DrainRecord, config: Config) -> str:

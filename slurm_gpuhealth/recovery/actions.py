@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Optional
 
 from slurm_gpuhealth.config.schema import Paths
+from slurm_gpuhealth.export.report import write_report
 from slurm_gpuhealth.model.clock import HOUR
 from slurm_gpuhealth.model.drain import DrainRecord, Phase
+from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.finding import RepairAction
 from slurm_gpuhealth.model.slurm import SlurmError, SlurmUnreachable
 from slurm_gpuhealth.model.snapshot import Gpu, Process, Snapshot
@@ -229,6 +231,10 @@ def _reboot(context: Context, record: DrainRecord) -> bool:
         ),
     )
     context.record(context.event("action", "reboot", "asked Slurm to reboot the node"))
+    try:  # now, since a diskless node keeps only what is in the fleet directory
+        write_report(context)
+    except (GpuHealthError, OSError) as error:
+        log.error(str(error))
     try:
         context.slurm.reboot(config.node, drain_rules.reason_of(record, config))
     except SlurmUnreachable:

@@ -14,6 +14,7 @@ from slurm_gpuhealth.model.finding import (
     Finding,
     RepairAction,
 )
+from slurm_gpuhealth.model.report import PlanStep
 from slurm_gpuhealth.model.slurm import NodeState
 from slurm_gpuhealth.node.drain_rules import undiagnosed
 
@@ -112,6 +113,10 @@ def preview_plan(record: DrainRecord, facts: Facts, recovery: Recovery) -> list[
             facts = facts._replace(faults=())
         else:
             return steps
+
+
+def words_of(step: Step) -> PlanStep:
+    return PlanStep(step.repair_action or "" if step.kind == REPAIR else step.kind, step.why)
 
 
 def validation_level(record: DrainRecord) -> int:

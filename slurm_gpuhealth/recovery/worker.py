@@ -1,6 +1,7 @@
 """The recovery worker: take a drained node through its plan, one stored step at a time."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Optional
 
 from slurm_gpuhealth.collectors.sysfs import read_boot_id, read_device_access
@@ -8,7 +9,7 @@ from slurm_gpuhealth.diag.dcgm import has_dcgm
 from slurm_gpuhealth.diag.quick import retested
 from slurm_gpuhealth.export.bundle import keep_bundle
 from slurm_gpuhealth.model.clock import HOUR, MINUTE, within
-from slurm_gpuhealth.model.drain import DrainRecord
+from slurm_gpuhealth.model.drain import DrainRecord, StoredPlan
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.finding import HealthReport
 from slurm_gpuhealth.model.runs import FABRIC_CHECKS
@@ -38,10 +39,13 @@ from slurm_gpuhealth.recovery.plan import (
     Step,
     after_check,
     next_step,
+    preview_plan,
+    words_of,
 )
 from slurm_gpuhealth.recovery.resume import abandon_diagnostic, check_limit, resume
 from slurm_gpuhealth.recovery.validate import can_validate, validate_node
-from slurm_gpuhealth.state.files import WAKE
+from slurm_gpuhealth.state import documents
+from slurm_gpuhealth.state.files import PLAN, WAKE
 from slurm_gpuhealth.util import log
 from slurm_gpuhealth.util.child import Stopped
 
@@ -198,7 +202,21 @@ def _plan(
 ) -> Step:
     """Return the next step. Without a health check, only "wait" can be trusted."""
     record = after_boot(record, read_boot_id(context.config.paths.proc) or "")
-    return next_step(record, facts_of(context, record, node, health), context.config.recovery)
+    facts = facts_of(context, record, node, health)
+    step = next_step(record, facts, context.config.recovery)
+    if context.config.paths.fleet and (health or step.kind == "wait"):
+        last = health or context.state.last_health()
+        _store_plan(context, record, facts if health else facts_of(context, record, node, last))
+    return step
+
+
+def _store_plan(context: Context, record: DrainRecord, facts: Facts) -> None:
+    steps = preview_plan(record, facts, context.config.recovery)
+    plan, path = StoredPlan(record.opened_at, tuple(map(words_of, steps))), context.state.path(PLAN)
+    if documents.load(path, StoredPlan) != plan:
+        with suppress(OSError):  # it is only shown
+            documents.save(path, plan)
+            context.dirty = True
 
 
 def _advise(context: Context, known: DrainRecord, step: Step) -> None:

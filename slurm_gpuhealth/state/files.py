@@ -15,6 +15,7 @@ from slurm_gpuhealth.util.files import Lock, list_directory, open_own
 
 if TYPE_CHECKING:
     from slurm_gpuhealth.model.drain import DrainRecord
+    from slurm_gpuhealth.model.request import Taken
     from slurm_gpuhealth.model.watch import Watched
 
 # Everything in the state directory. Beside these there are only locks, NAME.lock, and agent.sock.
@@ -29,6 +30,9 @@ LAST_GOOD_CONFIG = "last-good-config.json"  # for root alone: it may hold secret
 CONFIG_ERROR = "config-error.json"  # the one that people were told of, while it lasts
 HISTORY = "history.db"
 FLEET_REPORT = "report.jsonl"  # the node's own copy
+FLEET_COPY = "fleet-copy.json"  # which copy of this directory, in the fleet's, is its own
+REQUESTS = "requests.json"  # those of the fleet directory that the node has seen
+PLAN = "plan.json"  # the recovery's steps, for the fleet report
 BLACKBOX, OLDER_BLACKBOX = "blackbox", "blackbox.1"
 GUARD_ALERTS = "guard-findings.json"
 GUARD_UNDO = "guard-undo.json"  # limits and pauses that must be taken back
@@ -65,6 +69,8 @@ LockName = Literal[
     "textfile",
     "report",
     "report-copy",
+    "requests",
+    "validation",
     "notify-webhook",
     "notify-command",
     "guard",  # held by the guard, or by whoever acts in its absence
@@ -133,6 +139,14 @@ class State:
         return self._save(
             self._file(PERSISTENT), self.persistent()._replace(**changes), durable=True
         )
+
+    def requests(self) -> "Taken":
+        from slurm_gpuhealth.model.request import Taken
+
+        return documents.load(self.path(REQUESTS), Taken) or Taken()
+
+    def save_requests(self, taken: "Taken") -> bool:
+        return self._save(self._file(REQUESTS), taken, durable=True)
 
     def sample(self) -> Optional[CounterSample]:
         return documents.load(self.path(COUNTERS), CounterSample)

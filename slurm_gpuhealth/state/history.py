@@ -97,7 +97,7 @@ class History:
             " ORDER BY time DESC, id DESC LIMIT ?",
             (*values, *kinds, limit),
         )
-        return [Event._make((*row[:-1], json.loads(row[-1]))) for row in reversed(rows)]
+        return list(map(_event, reversed(rows)))
 
     def growth(self, since: float) -> list[CounterDelta]:
         query = f"SELECT {', '.join(CounterDelta._fields)} FROM growth WHERE time > ? ORDER BY id"
@@ -124,7 +124,7 @@ class History:
                 f"SELECT {_EVENT_COLUMNS} FROM events WHERE id > ? AND +time >= ? ORDER BY id",
                 (after.row if same.fetchone() else 0, events_since),
             )
-            events = [Event._make((*row[:-1], json.loads(row[-1]))) for row in rows]
+            events = list(map(_event, rows))
             last = database.execute("SELECT id, time FROM events ORDER BY id DESC LIMIT 1")
             loaded = database.execute(
                 "SELECT subject, round(avg(gpu_c)) FROM loads WHERE time > ? AND utilisation >= ?"
@@ -144,6 +144,15 @@ class History:
             )
 
         return self._use(read)
+
+    def after(self, cursor: HistoryCursor, limit: int) -> tuple[list[Event], HistoryCursor]:
+        """Return the first `limit` events that were stored after the cursor, and its new place."""
+        same = self._select("SELECT 1 FROM events WHERE id = ? AND time = ?", cursor)
+        rows = self._select(
+            f"SELECT id, {_EVENT_COLUMNS} FROM events WHERE id > ? ORDER BY id LIMIT ?",
+            (cursor.row if same else 0, limit),
+        )
+        return [_event(row[1:]) for row in rows], HistoryCursor(*rows[-1][:2]) if rows else cursor
 
     def _select(self, query: str, values: Sequence[Any]) -> list[Any]:
         return self._use(lambda database: database.execute(query, values).fetchall()) or []
@@ -256,6 +265,10 @@ class History:
             )
             if not removed:
                 return
+
+
+def _event(row: Sequence[Any]) -> Event:
+    return Event._make((*row[:-1], json.loads(row[-1])))
 
 
 def _bytes_used(database: sqlite3.Connection) -> int:

@@ -4,18 +4,17 @@ Tables are stored by column. That keeps a file small, and lets ten thousand of t
 about as fast as they are parsed.
 """
 
-import errno
 import functools
 import json
 import os
-import stat
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NoReturn, Optional, Union
+from typing import Any, Optional, Union
 
 from slurm_gpuhealth.model.clock import MINUTE
 from slurm_gpuhealth.model.codec import ShapeError, decode
 from slurm_gpuhealth.model.report import TABLES, Report, Setup, Skipped
+from slurm_gpuhealth.state import fleet_files
 from slurm_gpuhealth.util.files import write_atomically
 
 FORMAT = "gpuhealth-report"
@@ -23,6 +22,7 @@ VERSION = 1
 MAX_BYTES = 1 << 20
 
 _SUFFIX = ".json"
+_FEW = 100  # reports, which are opened without listing the directory
 _CLOCK_SLACK = 2 * MINUTE  # between a node and the file server
 _LARGEST = 10**11  # as a time, still a printable date
 _PLAIN_FIELDS = frozenset(Report._fields) - {"status", "setup", "advice", *TABLES}
@@ -43,19 +43,7 @@ def decode_report(data: bytes, tables: Collection[str] = TABLES) -> Report:
     """Parse a report, with only the given tables. Raise ValueError with a readable cause."""
     if len(data) > MAX_BYTES:
         raise ValueError(f"larger than the limit of {MAX_BYTES >> 20} MB")
-    try:
-        text = data.decode() if data[:2] == b'{"' else data.decode(json.detect_encoding(data))
-        document = _DECODER.decode(text)
-    except (ValueError, RecursionError):
-        raise ValueError("torn, or not JSON") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ValueError("not a gpuhealth report")
-    version = document.get("version")
-    if version != VERSION:
-        newer = isinstance(version, int) and version > VERSION
-        raise ValueError(
-            "from a newer slurm-gpuhealth; upgrade this one" if newer else "no version"
-        )
+    document = fleet_files.parse(data, FORMAT, VERSION, "report")
     values = {}
     for name, value in document.items():
         if name in _PLAIN_FIELDS:
@@ -76,13 +64,7 @@ def decode_report(data: bytes, tables: Collection[str] = TABLES) -> Report:
 
 
 def write(directory: str, node: str, data: bytes) -> None:
-    """Write a node's report. Create the directory but not its parent, which may be a mount."""
-    try:
-        os.mkdir(directory, 0o755)
-        os.chmod(directory, 0o755)  # users read it, whatever the hook's umask
-    except OSError:
-        pass  # it is there, or the write says what is wrong
-    write_atomically(os.path.join(directory, node + _SUFFIX), data)
+    write_atomically(os.path.join(fleet_files.make_folder(directory), node + _SUFFIX), data)
 
 
 def read_all(
@@ -91,46 +73,32 @@ def read_all(
     """Yield each report, or why it was skipped. Raise OSError if the listing fails."""
     folder = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        for name in os.listdir(folder):
+        few = nodes is not None and len(nodes) <= _FEW
+        for name in [f"{node}{_SUFFIX}" for node in nodes or ()] if few else os.listdir(folder):
             node = name.removesuffix(_SUFFIX)
             if name.startswith(".") or (nodes is not None and node not in nodes):
-                continue  # a hidden file is one that is being written
+                continue  # a hidden file is one that is being written, or a folder of ours
             try:
                 if node == name:
                     raise ValueError(f"a report's name ends in {_SUFFIX}")
-                data, written_at = _read(name, folder)
+                data, facts = fleet_files.read(name, MAX_BYTES, folder)
                 report = decode_report(data, tables)
                 if report.node != node:
                     raise ValueError(f"it is the report of another node, {report.node[:60]}")
                 # A node whose clock ran ahead must not seem fresh once that time has come.
-                if written_at + _CLOCK_SLACK < report.time <= time.time():
-                    report = report._replace(time=written_at)
+                if facts.st_mtime + _CLOCK_SLACK < report.time <= time.time():
+                    report = report._replace(time=facts.st_mtime)
                 yield report
+            except FileNotFoundError:
+                continue
             except (ValueError, OSError) as error:
-                yield Skipped(os.path.join(directory, name), _error_text(error))
+                yield Skipped(os.path.join(directory, name), fleet_files.error_text(error))
     finally:
         os.close(folder)
 
 
 def node_of(path: str) -> str:
     return os.path.basename(path).removesuffix(_SUFFIX)
-
-
-def _read(name: str, folder: int) -> tuple[bytes, float]:
-    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-    try:
-        facts = os.fstat(descriptor)
-        if not stat.S_ISREG(facts.st_mode):
-            raise ValueError("not a regular file")
-        return os.read(descriptor, min(facts.st_size, MAX_BYTES + 1)), facts.st_mtime
-    finally:
-        os.close(descriptor)
-
-
-def _error_text(error: Exception) -> str:
-    if not isinstance(error, OSError):
-        return str(error)
-    return "a symbolic link" if error.errno == errno.ELOOP else str(error.strerror)
 
 
 def _columns(rows: Sequence[Any]) -> dict[str, Sequence[Any]]:
@@ -167,13 +135,6 @@ def _check(name: str, values: Sequence[Any], types: frozenset[type]) -> None:
         for value in values:
             if value and not 0 < value < _LARGEST:
                 raise ShapeError(f"{name}: a number is out of range")
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
-_DECODER = json.JSONDecoder(parse_constant=_refuse)
 
 
 @functools.cache

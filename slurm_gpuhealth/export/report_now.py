@@ -1,0 +1,64 @@
+"""Add to a report what an admin would ask the node: findings, plan, silences and answers."""
+
+from collections.abc import Sequence
+from typing import Optional
+
+from slurm_gpuhealth import __version__
+from slurm_gpuhealth.model.drain import DrainRecord, StoredPlan
+from slurm_gpuhealth.model.finding import DIAGNOSING, Finding, HealthReport, faults_first
+from slurm_gpuhealth.model.report import Report, ReportFinding
+from slurm_gpuhealth.model.text import shorten
+from slurm_gpuhealth.node.context import Context
+from slurm_gpuhealth.state import documents
+from slurm_gpuhealth.state.files import PLAN
+
+_MAX_FINDINGS = 64
+_MAX_ANSWERS = 200
+_MAX_TEXT = 200
+
+
+def with_state(
+    report: Report, health: HealthReport, drain: Optional[DrainRecord], context: Context
+) -> Report:
+    state = context.state
+    plan = drain and documents.load(state.path(PLAN), StoredPlan)
+    answers = [answer for answer in state.requests().answers if answer.result]
+    return report._replace(
+        release=__version__,
+        observing=context.config.observing,
+        hold=(drain and drain.hold) or "",
+        tried=" ".join(drain.attempted_actions) if drain else "",
+        bundle=(drain and drain.evidence) or "",
+        findings=findings_of(report, health.report.findings, drain),
+        plan=plan.steps if drain and plan and plan.opened_at == drain.opened_at else (),
+        silences=tuple(context.overrides().silences),
+        answers=tuple(answers[-_MAX_ANSWERS:]),
+    )
+
+
+def findings_of(
+    report: Report, seen: Sequence[Finding], drain: Optional[DrainRecord]
+) -> tuple[ReportFinding, ...]:
+    """Return what stands today, and then what else the node was drained for."""
+    standing = faults_first((*(drain.latched_faults if drain else ()), *seen))
+    earlier = [each for each in (drain.findings if drain else ()) if each.check != DIAGNOSING]
+    today = {finding.key for finding in standing}
+    # Once a GPU is out, another has its index.
+    serials = {gpu.gpu: gpu.serial for gpu in report.gpus}
+    of_drain = {finding.key for finding in earlier}
+    before = {(row.check, row.gpu): row.serial for row in report.findings}
+    rows: dict[tuple[str, Optional[int]], ReportFinding] = {}
+    for finding in (*standing, *earlier):
+        key = finding.key[:2]
+        serial = before.get(key) if finding.key in of_drain else None
+        row = ReportFinding(
+            finding.check,
+            finding.severity,
+            finding.gpu,
+            shorten(finding.message, _MAX_TEXT),
+            shorten(finding.action, _MAX_TEXT),
+            None if finding.gpu is None else serial or serials.get(finding.gpu),
+            cleared=finding.key not in today,
+        )
+        rows.setdefault(key, row)
+    return tuple(rows.values())[:_MAX_FINDINGS]
