@@ -21,6 +21,9 @@ def load_config(file: Optional[str], node: str, known: KnownNames) -> Config:
         return Config(node=node)
     from slurm_gpuhealth.util.textfile import read_text
 
+    if os.path.isfile(file) and not os.access(file, os.R_OK):
+        fix = "an admin can put its secret in notify.webhook_file, and let users read the rest"
+        raise GpuHealthError(f"{file}: Permission denied; {fix}")
     text = read_text(file)
     require_trusted(file)
     return config_from_text(text, file, node, known)

@@ -110,6 +110,19 @@ class Rate(NamedTuple):
 class Notify(NamedTuple):
     webhook: Optional[str] = None
     command: tuple[str, ...] = ()
+    webhook_file: Optional[str] = None  # holds the address, so that users may read the config
+
+    @property
+    def sinks(self) -> list[str]:
+        wanted = {"webhook": self.webhook or self.webhook_file, "command": self.command}
+        return [name for name, value in wanted.items() if value]
+
+    def error(self) -> Optional[str]:
+        if self.webhook_file and self.webhook:
+            return "webhook_file: notify.webhook is set too; remove that"
+        if self.webhook_file and not self.webhook_file.startswith("/"):
+            return "webhook_file: expected the absolute path of a file that holds the address"
+        return None
 
 
 class Active(NamedTuple):

@@ -18,7 +18,7 @@ def publish(context: Context, health: Optional[HealthReport] = None) -> None:
         from slurm_gpuhealth.export.metrics import write_textfile
 
         tasks.append(lambda context: write_textfile(context, health))
-    if config.notify.webhook or config.notify.command:
+    if config.notify.sinks:
         from slurm_gpuhealth.export.notify import deliver_notifications
 
         tasks.append(deliver_notifications)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import time
 import urllib.error
 import urllib.parse
@@ -9,17 +10,22 @@ import urllib.request
 from typing import Any, NamedTuple, Optional
 
 from slurm_gpuhealth import __version__
+from slurm_gpuhealth.config.load import require_trusted
 from slurm_gpuhealth.config.schema import Notify
 from slurm_gpuhealth.config.shown import HIDDEN
 from slurm_gpuhealth.model.clock import MINUTE, utc_text, within
+from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.text import shorten
 from slurm_gpuhealth.state.queue import Notification
 from slurm_gpuhealth.util.child import ChildError, call
 from slurm_gpuhealth.util.command import run
+from slurm_gpuhealth.util.textfile import clean_text, read_text
 
 VERSION = 1
 _LATE_SECONDS = 5 * MINUTE
 _SHORTEST_SECRET = 6
+# Bare, or as the line that was moved here from the config.
+_ADDRESS = re.compile(r"""(?:webhook *= *)?(["']?)(?P<address>https?://[^\s"']+)\1""")
 _JOINER = "\u2060"  # invisible; chat servers find no mention or address across it
 _FOR_CHAT = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": f"@{_JOINER}"})
 
@@ -38,9 +44,21 @@ def send(
     body = json.dumps(chat_message(notification, time.time())).encode()
     try:
         # In a child: a socket's timeout bounds neither a DNS lookup nor a slow response.
-        return call(lambda: _post(notify.webhook or "", body), seconds)
-    except ChildError as error:
+        return call(lambda: _post(webhook_address(notify), body), seconds)
+    except (ChildError, GpuHealthError) as error:
         return Failure(str(error))
+
+
+def webhook_address(notify: Notify) -> str:
+    """Return the address, from its file if it has one. No error quotes the file."""
+    if not notify.webhook_file:
+        return notify.webhook or ""
+    lines = map(str.strip, clean_text(read_text(notify.webhook_file)).split("\n"))
+    require_trusted(notify.webhook_file)
+    found = _ADDRESS.fullmatch("\n".join(line for line in lines if line[:1] not in ("", "#")))
+    if not found:
+        raise GpuHealthError(f"{notify.webhook_file}: expected one http:// or https:// address")
+    return found["address"]
 
 
 def chat_message(notification: Notification, now: float) -> dict[str, Any]:

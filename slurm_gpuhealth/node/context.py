@@ -128,7 +128,7 @@ class Context:
     def record_and_notify(self, event: Event) -> None:
         """Record a change that people should hear of."""
         self.record(event)
-        if not self.config.observing and (self.config.notify.webhook or self.config.notify.command):
+        if not self.config.observing and self.config.notify.sinks:
             from slurm_gpuhealth.state.queue import queue_notification
 
             queue_notification(self.state, self.config, event)
@@ -145,8 +145,8 @@ class Context:
 
     def flush(self) -> None:
         """Start a detached process to publish what was recorded, which may be slow."""
-        paths, notify = self.config.paths, self.config.notify
-        has_sink = paths.fleet or paths.textfile or notify.webhook or notify.command
+        paths = self.config.paths
+        has_sink = paths.fleet or paths.textfile or self.config.notify.sinks
         backlog, dirty = self._spool_is_long, self.take_dirty()
         if (dirty and has_sink) or backlog:
             self.start("publish")

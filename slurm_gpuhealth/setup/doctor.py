@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 import shutil
+import stat
 import sys
 import tempfile
 import time
@@ -14,6 +15,7 @@ from slurm_gpuhealth.classify.run import load_signatures
 from slurm_gpuhealth.collectors.live import take_snapshot
 from slurm_gpuhealth.config.load import DEFAULT_FILE, FILE_VARIABLE
 from slurm_gpuhealth.config.schema import Config
+from slurm_gpuhealth.export.sinks import webhook_address
 from slurm_gpuhealth.kernel.kmsg import read_since
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.gpu_models import model_of, vendor_of
@@ -60,6 +62,7 @@ def run_doctor(given_config: Optional[str]) -> Iterator[DoctorResult]:
         config, config_result = _load(named)
     yield config_result
     yield from _same_config(named, of_hooks)
+    yield from secrets(config)
     if config.observing:
         message = "observe mode: faults are recorded, and nothing is drained"
         yield DoctorResult("mode", "warn", message, 'set policy.mode = "enforce" once you trust it')
@@ -84,6 +87,32 @@ def run_doctor(given_config: Optional[str]) -> Iterator[DoctorResult]:
     if config_result.status == "ok":
         pythons = wiring.safe_pythons() if wiring else []
         yield prolog_time(config, next(iter(pythons), sys.executable))
+
+
+def secrets(config: Config) -> Iterator[DoctorResult]:
+    """Check that users can read the config, and cannot read the webhook's address."""
+    file, secret = config.file, config.notify.webhook_file
+    move = "move the address from notify.webhook to a file of mode 0600, notify.webhook_file"
+    if file and not _all_may_read(file):
+        message = f"not all users can read {file}, which job, status and classify need"
+        fix = f"{move}; then chmod a+r {file}" if config.notify.webhook else f"chmod a+r {file}"
+        yield DoctorResult("config", "warn", message, fix)
+    elif file and config.notify.webhook:
+        yield DoctorResult("webhook", "warn", f"any user can read its address in {file}", move)
+    if not secret or (os.geteuid() != 0 and not os.access(secret, os.R_OK)):
+        return
+    try:
+        child.call(lambda: webhook_address(config.notify), config.limits.file_seconds)
+    except child.ChildError as error:
+        yield DoctorResult("webhook", "fail", f"{secret}: {error}", "keep it on a local disk")
+    except GpuHealthError as error:
+        yield DoctorResult("webhook", "fail", str(error), "correct it: notifications wait for it")
+    else:
+        if _all_may_read(secret):
+            message = f"any user can read its address in {secret}"
+            yield DoctorResult("webhook", "warn", message, f"chmod 600 {secret}")
+        else:
+            yield DoctorResult("webhook", "ok", f"its address is in {secret}")
 
 
 def controller(config: Config) -> DoctorResult:
@@ -248,6 +277,10 @@ def prolog_time(config: Config, python: str) -> DoctorResult:
         return DoctorResult("prolog-time", "ok", message)
     fix = "run nvidia-persistenced, and keep the venv on a local disk"
     return DoctorResult("prolog-time", "warn", f"{message} at every job start", fix)
+
+
+def _all_may_read(file: str) -> bool:
+    return bool(os.stat(file).st_mode & stat.S_IROTH)
 
 
 def _agent_answers(config: Config) -> bool:

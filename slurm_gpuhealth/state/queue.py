@@ -141,8 +141,7 @@ def next_name(names: Sequence[str], rest: str) -> str:
 
 
 def notification_queues(state: State, notify: Notify) -> list[NotificationQueue]:
-    sinks = {"webhook": notify.webhook, "command": notify.command}
-    return [NotificationQueue(state, name) for name, wanted in sinks.items() if wanted]
+    return [NotificationQueue(state, name) for name in notify.sinks]
 
 
 def notification_text(node: str, event: Event) -> str:

@@ -397,3 +397,27 @@ def test_it_changes_nothing_even_on_a_broken_node(site):
     assert {checks[name] for name in ("prolog", "epilog", "slurm", "gres")} == {"ok"}
     assert checks["prolog-time"] != "fail"
     assert site.reason() == "" and sorted(site.n1.root.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("key", "config_mode", "text", "mode", "trouble"),
+    [
+        ("webhook_file", 0o644, "{}", 0o600, None),
+        ("webhook_file", 0o644, "{}", 0o644, "warn webhook: any user can read its address"),
+        ("webhook_file", 0o644, "{}", 0o602, "fail webhook: .* any user may write it"),
+        ("webhook_file", 0o644, "to {}", 0o600, "fail webhook: .* expected one http"),
+        ("webhook", 0o644, "", 0o600, "warn webhook: any user can read its address"),
+        ("webhook", 0o600, "", 0o600, "warn config: not all users can read"),
+    ],
+)
+def test_users_can_read_the_config_and_not_the_webhooks_address(
+    installed, key, config_mode, text, mode, trouble
+):
+    address = "http://127.0.0.1:1/s3cret"
+    secret = installed.write("webhook", text.format(address))
+    secret.chmod(mode)
+    installed.machine.configure(notify={key: address if key == "webhook" else secret})
+    installed.machine.config_file.chmod(config_mode)
+    found = "\n".join(installed.troubles())
+    assert re.fullmatch(f"{trouble}.*" if trouble else "", found)
+    assert "s3cret" not in found

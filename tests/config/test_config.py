@@ -70,6 +70,8 @@ def test_a_paste_from_a_web_page(load):
         ('[nodes.other.policy]\nmod = "x"', 'nodes."other".policy.mod: unknown key'),
         ('[nodes."gpu[1-".policy]', "not a node set"),
         ("nodes = 3", "nodes: expected sections"),
+        ('notify.webhook_file = "https://x"', "expected the absolute path of a file"),
+        ('notify = {webhook = "https://x", webhook_file = "/x"}', "notify.webhook is set too"),
         ("[paths", "not valid TOML"),
     ],
 )

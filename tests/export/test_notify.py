@@ -211,6 +211,38 @@ def test_the_address_shows_nowhere(machine, webhook, tmp_path, capfd, flaw):
     assert not any(part in logged + stored for part in (SECRET, "127.0.0.1"))
 
 
+@pytest.fixture
+def secret(machine, webhook):
+    path = machine.root / "webhook"
+    machine.configure(notify={"webhook": "", "webhook_file": path})
+    return path
+
+
+@pytest.mark.parametrize(
+    ("form", "encoding"),
+    [("{}", "ascii"), ("# ours\r\n\r\n {} \r\n", "utf-16"), ('webhook = "{}"\n', "utf-8-sig")],
+)
+def test_the_address_can_have_a_file_of_its_own(machine, webhook, secret, form, encoding):
+    secret.write_text(form.format(webhook.address), encoding)
+    machine.cli("silence", "pcie-width", "--for", "1h", "--why", "a")
+    assert "pcie-width" in wait_for(lambda: webhook.texts)[0]
+    assert SECRET not in "".join(path.read_text() for path in machine.state.rglob("*.json"))
+
+
+@pytest.mark.parametrize("text", [None, "", "{0}\n{0}", "{} x", "x{}"])
+def test_a_bad_file_is_named_and_loses_nothing(machine, webhook, secret, capfd, text):
+    if text is not None:
+        secret.write_text(text.format(webhook.address))
+    context = enqueue(machine, "a")
+    deliver_notifications(context)
+    logged = capfd.readouterr().err
+    assert f"the webhook failed ({secret}: " in logged
+    assert SECRET not in logged
+    secret.write_text(webhook.address)
+    deliver_notifications(context)
+    assert received(webhook) == ["a"]
+
+
 def test_a_full_queue_drops_the_oldest(machine, webhook, monkeypatch, capfd):
     monkeypatch.setattr(queue, "MAX_NOTIFICATIONS", 3)
     deliver_notifications(enqueue(machine, *"abcde"))

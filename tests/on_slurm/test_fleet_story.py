@@ -39,7 +39,9 @@ def site(tmp_path):
 def user(site):
     """Run gpuhealth as nobody, with the system's Python if ours is out of that user's reach."""
     cluster, account = site.cluster, pwd.getpwnam(USER)
-    config = cluster.write("gpuhealth.toml", '[paths]\nfleet = "{dir}/fleet"\n')
+    cluster.write("webhook", "http://127.0.0.1:1/SECRET").chmod(0o600)
+    settings = 'paths.fleet = "{dir}/fleet"\nnotify.webhook_file = "{dir}/webhook"\n'
+    config = cluster.write("gpuhealth.toml", settings)
     path = os.pathsep.join([str(ROOT), sysconfig.get_path("purelib")])
 
     def start(*argv):
@@ -130,3 +132,7 @@ def test_the_whole_story(site, user):
 
     assert "Deleted train" in admin(site, "slice", "delete", "train")
     assert "No reservations" in cluster.run("scontrol", "show", "reservations")
+
+    assert "no known error" in user("classify", "--exit-code", 1)
+    (cluster.dir / "gpuhealth.toml").chmod(0o600)
+    assert "put its secret in notify.webhook_file" in user("job", job, status=2)
