@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from slurm_gpuhealth.demo.fleet import simulate_fleet
@@ -46,7 +47,8 @@ def _responses(browser: Browser, page: Path) -> list[tuple[str, str, str]]:
 
     rows = [timed("load", lambda: browser.open(page), "!tools.hidden", 3000)]
     browser.click("#search")
-    found = "pointed.textContent.startsWith('1000 of')"
-    rows.append(timed("search", lambda: browser.type("gpu09"), found, 500))
+    for what, text, count in (("search", "xid-79", "10,000"), ("search again", " gpu09", "1,000")):
+        found = f"matches.textContent.startsWith('{count} of')"
+        rows.append(timed(what, partial(browser.type, text), found, 500))
     rows.append(timed("open a node", lambda: browser.press("Enter"), "panel.open", 500))
     return rows

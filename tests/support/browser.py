@@ -111,6 +111,14 @@ class Browser:
     def type(self, text):
         self.call("Input.insertText", text=text)
 
+    def back(self):
+        past = self.call("Page.getNavigationHistory")
+        entry = past["entries"][past["currentIndex"] - 1]
+        self.call("Page.navigateToHistoryEntry", entryId=entry["id"])
+        self.wait_for(f"location.href == {json.dumps(entry['url'])}")
+        self.wait_for("document.readyState == 'complete'")
+        self.draw()
+
     def draw(self):
         """Wait until what has changed is on the screen."""
         self.value("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")

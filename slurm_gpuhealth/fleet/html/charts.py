@@ -20,6 +20,7 @@ class Cause(NamedTuple):
     faults: int
     nodes: int
     colour: int
+    is_check: bool  # or else the rest of them
 
 
 class Piece(NamedTuple):
@@ -97,7 +98,7 @@ def _causes(faults: set[_Fault]) -> list[Cause]:
         others = [node for _, affected in rest for node in affected]
         ranked[_MAX_CAUSES - 1 :] = [(f"{len(rest)} others", others)]
     return [
-        Cause(name, len(affected), len(set(affected)), min(rank, _COLOURS))
+        Cause(name, len(affected), len(set(affected)), min(rank, _COLOURS), name in nodes)
         for rank, (name, affected) in enumerate(ranked)
     ]
 

@@ -1,44 +1,81 @@
 """Pack what the page's script shows of each node into a limited number of bytes."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, Optional
 
+from slurm_gpuhealth.fleet.lemons import Lemon
 from slurm_gpuhealth.model.clock import HOUR
-from slurm_gpuhealth.model.report import Entry, FleetNode, Report, TemperaturePoint
-from slurm_gpuhealth.model.text import printable, shorten
+from slurm_gpuhealth.model.report import Entry, FleetNode, Report, ReportFinding, TemperaturePoint
+from slurm_gpuhealth.model.text import pluralize, printable, shorten
+from slurm_gpuhealth.node.drain_rules import RMA
 
 _MAX_DETAIL_TEXT = 300
 _MAX_HOURS = 7 * 24
-_UNHEALTHY_WEIGHT = 8  # a node that is not ok gets this many shares of the budget
+_UNHEALTHY_WEIGHT = 8  # a lemon, or a node that is not ok, gets this many shares of the budget
 _FRAME_BYTES = 60  # of a node whose lists are empty
+_SEND_BACK = "send back (RMA)"
+_LEMON_MARKS = {"gpu": _SEND_BACK, "slot": "bad slot", "gpu-or-slot": "bad GPU or slot"}
+
+_Mark = tuple[Optional[int], str, str]  # a GPU of the node, a word for its row, and a line
 
 
-def pack(nodes: Sequence[FleetNode], since: float, budget: int) -> str:
+def pack(
+    nodes: Sequence[FleetNode], lemons: Sequence[Lemon], since: float, now: float, budget: int
+) -> str:
     """Return JSON that is safe inside a script element. To fit the budget, drop old events first.
 
-    page.js reads it. Each text is stored once, and referred to by its index.
+    panel.js reads it. Each text is stored once, and referred to by its index.
     """
-    packer = _Packer()
+    own_lemons = defaultdict(list)
+    for lemon in lemons:
+        for name in lemon_nodes(lemon):
+            own_lemons[name].append(lemon)
+
+    def weight(node: FleetNode) -> int:
+        return 1 if node.status == "ok" and not own_lemons[node.name] else _UNHEALTHY_WEIGHT
+
+    packer = _Packer(since, now)
     packed = {}
     budget -= _FRAME_BYTES * len(nodes)
-    shares = sum(map(_weight, nodes))
-    for node in sorted(nodes, key=_weight, reverse=True):
-        allowance = (budget - packer.size) * _weight(node) // shares
-        packed[node.name] = packer.node(node, since, packer.size + allowance)
-        shares -= _weight(node)
-    return _json({"texts": packer.texts, "nodes": [packed[node.name] for node in nodes]})
+    shares = sum(map(weight, nodes))
+    for node in sorted(nodes, key=weight, reverse=True):
+        allowance = (budget - packer.size) * weight(node) // shares
+        packed[node.name] = packer.node(node, own_lemons[node.name], packer.size + allowance)
+        shares -= weight(node)
+    in_order = [packed[node.name] for node in nodes]
+    return _json({"time": int(now), "texts": packer.texts, "nodes": in_order})
+
+
+def out_since(node: FleetNode) -> Optional[float]:
+    """Return when the node was drained or set down, if that is known."""
+    if not node.out or node.status != "stale":
+        return node.since if node.out else None
+    # A silent node's `since` is its last report.
+    return (
+        (node.report and node.report.out_since) or (node.slurm and node.slurm.reason_time) or None
+    )
+
+
+def lemon_nodes(lemon: Lemon) -> set[str]:
+    """Return the nodes on which the lemon failed, and the one that holds it today."""
+    return {*lemon.nodes, lemon.now_in} if lemon.now_in else set(lemon.nodes)
 
 
 class _Packer:
-    def __init__(self) -> None:
+    def __init__(self, since: float, now: float) -> None:
         self.texts: list[str] = []
         self.size = 0
         self._index: dict[str, int] = {}
+        self._since, self._now = since, now
 
-    def node(self, node: FleetNode, since: float, limit: int) -> list[Any]:
+    def node(self, node: FleetNode, lemons: Sequence[Lemon], limit: int) -> list[Any]:
         report = node.report or Report(node.name, 0)
-        events = _events(report, since)
+        events, hourly = _events(report, self._since), _hourly(report.temperatures)
+        # These outlast the events, so that a search finds each node that the charts count.
+        causes = {fault.name for fault in report.faults if self._since <= fault.time <= self._now}
 
         def rows(source: Iterator[Sequence[Any]]) -> list[list[Any]]:
             kept = []
@@ -49,13 +86,18 @@ class _Packer:
                 self.size += len(str(kept[-1])) - len(row) + 2  # JSON has no spaces
             return kept
 
-        facts = rows(iter([_facts(node, report)]))
+        facts = rows(iter([_facts(node, report, sorted(causes))]))
+        marks = rows(chain(_lemon_marks(report, lemons), _finding_marks(node, report)))
         recent = rows(iter(events[:3]))
-        temperatures = rows(iter([_hourly(report.temperatures)]))
         gpus = rows(_gpus(report))
+        temperatures = rows(iter([hourly]))
         older = rows(iter(events[3:]))
-        unshown = len(events) - len(recent) - len(older), len(report.gpus) - len(gpus)
-        return [facts, temperatures, gpus, recent + older, *unshown]
+        unshown = (
+            len(events) - len(recent) - len(older),
+            len(report.gpus) - len(gpus),
+            0 if temperatures else len(report.temperatures),
+        )
+        return [facts, marks, temperatures, gpus, recent + older, *unshown]
 
     def _text(self, text: str) -> int:
         if text not in self._index:
@@ -65,30 +107,78 @@ class _Packer:
         return self._index[text]
 
 
-def _weight(node: FleetNode) -> int:
-    return 1 if node.status == "ok" else _UNHEALTHY_WEIGHT
-
-
 def _short(text: Optional[str]) -> str:
     return shorten(text or "", _MAX_DETAIL_TEXT)
 
 
-def _facts(node: FleetNode, report: Report) -> Sequence[Any]:
+def _facts(node: FleetNode, report: Report, causes: Sequence[str]) -> Sequence[Any]:
     setup = report.setup
     parts = (
         setup.model and f"{setup.gpus} \N{MULTIPLICATION SIGN} {setup.model}",
+        setup.product,
         setup.driver and f"driver {setup.driver}",
         setup.vbios and f"VBIOS {setup.vbios}",
+        setup.bios and f"BIOS {setup.bios}",
         setup.kernel and f"kernel {setup.kernel}",
+        setup.nic_firmware and f"NIC firmware {setup.nic_firmware}",
+        node.report and f"gpuhealth {report.release}{', observing' * report.observing}",
     )
     return (
         _short(node.reason),
         _short(node.step),
         node.slurm.state if node.slurm else "",
         _short(", ".join(filter(None, parts))),
+        _short(report.serial),
+        _short(node.cause),
+        _short(", ".join(causes)),
         int(report.time),
-        int(node.since or 0) if node.out else 0,
+        int(out_since(node) or 0),
     )
+
+
+def _finding_marks(node: FleetNode, report: Report) -> Iterator[_Mark]:
+    findings = report.findings
+    if not findings and report.status == "fail":  # the first release lists none
+        last = [fault for fault in report.faults if fault.name == report.cause][-1:]
+        findings = tuple(ReportFinding(fault.name, gpu=fault.gpu) for fault in last)
+    for finding in findings:
+        # Once a GPU is replaced, another has its index.
+        same = (
+            gpu.gpu
+            for gpu in report.gpus
+            if (gpu.serial == finding.serial if finding.serial else gpu.gpu == finding.gpu)
+        )
+        send_back = report.step == RMA and finding.check == report.cause
+        mark = _SEND_BACK if send_back else "" if finding.cleared else finding.check
+        what = finding.check + ("" if finding.gpu is None else f" GPU{finding.gpu}")
+        line = f"{what} {finding.message}; {finding.action}"
+        if finding.cleared:
+            line = f"No longer seen: {what} {finding.message}"
+        elif (len(findings) == 1 and finding.check == node.cause) or not finding.message:
+            line = ""  # the reason says it
+        yield next(same, None), mark, _short(line)
+
+
+def _lemon_marks(report: Report, lemons: Sequence[Lemon]) -> Iterator[_Mark]:
+    for lemon in lemons:
+        # A GPU that has moved has another index than where it failed.
+        here = (
+            gpu.gpu
+            for gpu in report.gpus
+            if (
+                gpu.uuid == lemon.uuid
+                if lemon.uuid
+                else lemon.bus_id and gpu.bus_id == lemon.bus_id
+            )
+        )
+        index, part = next(here, None), lemon.serial or lemon.uuid or lemon.bus_id or "the node"
+        if lemon.uuid and index is None:
+            part = f"GPU {part}, now in {lemon.now_in or 'no node'}"
+        elif index is not None:
+            part = f"GPU{index}, {part}"
+        failures = f"{pluralize(lemon.failures, 'failure')} ({', '.join(lemon.causes[:4])})"
+        line = f"Lemon: {part}: {failures}; {lemon.action}"
+        yield index, _LEMON_MARKS.get(lemon.kind, ""), _short(line)
 
 
 def _hourly(readings: Sequence[TemperaturePoint]) -> Sequence[Any]:
@@ -103,7 +193,8 @@ def _hourly(readings: Sequence[TemperaturePoint]) -> Sequence[Any]:
 
 def _gpus(report: Report) -> Iterator[Sequence[Any]]:
     for gpu in report.gpus:
-        place, identity = _short(gpu.slot or gpu.bus_id), _short(gpu.serial or gpu.uuid)
+        place = f"{gpu.slot} ({gpu.bus_id})" if gpu.slot and gpu.bus_id else gpu.slot or gpu.bus_id
+        place, identity = _short(place), _short(gpu.serial or gpu.uuid)
         yield gpu.gpu, place, identity, gpu.celsius, gpu.loaded_celsius, int(gpu.missing)
 
 

@@ -1,115 +1,142 @@
-"use strict";
-// Other people's text goes into the page through append() and textContent alone.
-const byId = (id) => document.getElementById(id);
-const { texts, nodes } = JSON.parse(byId("details").textContent); // as details.py packs them
-const map = byId("map");
-const panel = byId("panel");
-const cells = [...map.querySelectorAll("a")]; // in the order of `nodes`
-const nameOf = (cell) => decodeURIComponent(cell.hash.slice("#node=".length));
-const places = new Map(cells.map((cell, place) => [cell.hash, place]));
-const statusOf = (cell) => cell.classList[0];
-const blockOf = (cell) => cell.closest(".block").querySelector("b").textContent;
-const reasonOf = (place) => texts[nodes[place][0][0]?.[0]] ?? "";
-const clock = new Intl.DateTimeFormat(undefined, {
-  month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23",
-});
-const when = (seconds) => clock.format(seconds * 1000);
-const degrees = (celsius) => (celsius === null ? "" : `${celsius} °C`);
 
-function fill(made, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children.filter(Boolean));
-  return made;
+// The filter, and what it does to the map and the tables.
+
+const MAX_EXPLAINED = 50;
+const placesOf = (element) => element.dataset.nodes.split(" ").filter(Boolean).map(Number);
+const listings = [...document.querySelectorAll(".listing:has(table)")].map((card) => ({
+  card,
+  rows: [...card.querySelectorAll("tr[data-nodes]")].map((row) => ({
+    row, own: placesOf(row), late: row.hidden, size: row.querySelector(".count").textContent,
+    text: [...row.querySelectorAll("td:not(.count, .nodes, .out)")].map((cell) => cell.textContent).join("\n"),
+  })),
+}));
+let query = null; // the parsed search
+let wanted = null; // for each node; null if nothing is filtered
+let found = cells;
+
+function listLinks(details) {
+  const own = placesOf(details);
+  const matching = own.filter((place) => wanted?.[place]);
+  details.lastChild.replaceChildren(...(matching.length ? matching : own).map(nodeLink));
 }
-const html = (tag, classes, ...children) =>
-  fill(document.createElement(tag), { class: classes }, children);
-const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+document.addEventListener("toggle", ({ target }) => target.open && target.dataset.nodes && listLinks(target), true);
 
-// A node's panel
-
-function temperatures([lastHour, packed]) {
-  const hours = texts[packed].match(/../g).map((pair) => parseInt(pair, 16));
-  const known = hours.filter(Boolean);
-  if (!known.length) return null;
-  const [least, most] = [Math.min(...known), Math.max(...known)];
-  const [low, high] = [Math.floor(least / 20) * 20, Math.floor(most / 20) * 20 + 20];
-  const x = (hour) => 42 + (540 * hour) / Math.max(hours.length - 1, 1);
-  const y = (celsius) => 8 + (100 * (high - celsius)) / (high - low);
-  const steps = hours.map((celsius, hour) =>
-    celsius ? `${hours[hour - 1] ? "L" : "M"}${x(hour)} ${y(celsius)}h0` : "");
-  const label = (at, level, anchor, text) =>
-    svg("text", { x: at, y: level, "text-anchor": anchor }, text);
-  const summary = `From ${least} to ${most} °C`;
-  return svg("svg", { viewBox: "0 0 590 130", role: "img", "aria-label": summary },
-    ...[low, (low + high) / 2, high].flatMap((level) => [
-      svg("line", { x1: 42, x2: 582, y1: y(level), y2: y(level) }),
-      label(36, y(level) + 4, "end", degrees(level)),
-    ]),
-    svg("path", { d: steps.join("") }),
-    label(42, 126, "start", when((lastHour - hours.length + 1) * 3600)),
-    label(582, 126, "end", when(lastHour * 3600)));
+function filterTables() {
+  for (const { card, rows } of listings) {
+    const button = card.querySelector(".all");
+    const all = card.classList.contains("whole");
+    let shown = 0;
+    let passed = 0;
+    for (const { row, own, size, text } of rows) {
+      const hits = own.filter((place) => wanted?.[place]).length;
+      // A row's own words count too, such as an incident's scope.
+      const passes = !wanted || hits > 0 || (!found.length && !byId("trouble").checked && query.hasAll(text));
+      passed += passes;
+      row.hidden = !passes || (!all && rows[shown].late);
+      shown += !row.hidden;
+      if (row.hidden) continue;
+      const some = hits > 0 && hits < own.length;
+      row.querySelector(".count").textContent = some ? `${count(hits)} of ${size}` : size;
+      row.querySelector(".nodes details")?.toggleAttribute("open", some && hits <= MAX_EXPLAINED);
+      row.querySelectorAll("details[open]").forEach(listLinks);
+    }
+    card.querySelector("table").hidden = !passed;
+    card.querySelector(".none").hidden = passed > 0;
+    if (button) Object.assign(button, { hidden: shown === passed, textContent: `Show all ${passed} rows` });
+  }
 }
-
-function table(headings, rows) {
-  const head = html("tr", "", ...headings.map((heading) => html("th", "", heading)));
-  return rows.length ? html("div", "scroll", html("table", "", head, ...rows)) : null;
+for (const { card } of listings) {
+  card.querySelector(".all")?.addEventListener("click", () => {
+    card.classList.add("whole");
+    filterTables();
+  });
 }
 
-const gpuRow = ([gpu, slot, serial, now, loaded, missing]) => html("tr", "",
-  html("td", "", String(gpu)), html("td", "", texts[slot]), html("td", "", texts[serial]),
-  missing ? html("td", "is-out", "missing") : html("td", "tight", degrees(now)),
-  html("td", "tight", degrees(loaded)));
-
-const eventRow = ([time, fault, name, message, gpu, job]) => html("tr", "",
-  html("td", "tight soft", when(time)),
-  html("td", "text",
-    html("b", fault ? "is-out" : "", `${fault ? "fault: " : ""}${texts[name]}`),
-    gpu !== null && ` GPU${gpu}`, job !== null && ` (job ${job})`,
-    texts[message] && html("span", "soft", ` ${texts[message]}`)));
-
-function section(title, content, unshown, whenEmpty) {
-  const note = unshown ? `${unshown} more left out, to keep this page small.` : !content && whenEmpty;
-  return [html("h3", "", title), content, note && html("p", "soft", note)];
+function filterMap() {
+  const blocks = new Set(found.map((cell) => cell.parentNode.parentNode));
+  for (const block of map.children) block.hidden = !blocks.has(block);
+  cells.forEach((cell, place) => {
+    if (blocks.has(cell.parentNode.parentNode)) cell.classList.toggle("faded", !!wanted && !wanted[place]);
+  });
+  if (found.length) makeStop(found[0]);
 }
 
-function showNode(place) {
-  const cell = cells[place];
-  const [[facts], [heat], gpus, events, moreEvents, moreGpus] = nodes[place];
-  const [reason, step, slurm, setup, reported, outSince] = facts ?? [];
-  const standing = [
-    blockOf(cell),
-    texts[slurm] && `Slurm: ${texts[slurm]}`,
-    outSince && `drained or down since ${when(outSince)}`,
-    reported && `last report ${when(reported)}`,
-  ];
-  byId("node").replaceChildren(
-    `${nameOf(cell)} `, html("span", `sign ${statusOf(cell)}`), html("small", "", ` ${statusOf(cell)}`));
-  byId("about").replaceChildren(html("div", "",
-    texts[reason] && html("p", "reason", texts[reason]),
-    texts[step] && !texts[reason].includes(texts[step]) && html("p", "", `Recovery: ${texts[step]}`),
-    html("p", "soft", standing.filter(Boolean).join(" · ")),
-    html("p", "soft", texts[setup]),
-    ...section("Hottest GPU, hour by hour", heat && temperatures(heat), 0, "No readings."),
-    ...section("Timeline, in your time zone", table(["Time", "Event"], events.map(eventRow)),
-      moreEvents, "Nothing in this period."),
-    ...section("GPUs", table(["GPU", "Slot", "Serial", "Now", "Under load"], gpus.map(gpuRow)),
-      moreGpus, "No report.")));
-  if (!panel.open) panel.showModal();
-  panel.scrollTop = 0;
+function explain(place) {
+  const lines = linesOf(place);
+  const scores = lines.map(({ line }) => query.score(line));
+  const { line, time } = lines[scores.indexOf(Math.max(...scores))];
+  return html("li", "", html("span", `sign ${statusOf(place)}`), " ", nodeLink(place),
+    ` ${statusOf(place)}${isOut(place) ? ", out" : ""} `,
+    line !== names[place] && html("span", "soft", time ? `${when(time)} ${line}` : line));
 }
 
-// The address names the open node, so that a link to it can be passed on.
+function nameMatches(matching) {
+  const trimmed = query.hasWords && nodes.filter((node) => node[5] || node[6]).length;
+  byId("found").replaceChildren(
+    html("b", "", `${count(matching.length)} of ${count(cells.length)} nodes match`),
+    matching.length ? ": " : ".", html("code", "", fold(matching.map((place) => names[place]))));
+  byId("caveat").textContent = [
+    query.tooMany ? `Only the first ${count(MAX_NAMES)} names count.`
+      : query.absent.length && `Not on this page: ${fold(query.absent)}.`,
+    matching.length && query.inPart.length && `Found only as part of a longer word: ${query.inPart.join(", ")}.`,
+    trimmed && `This page leaves out older events or GPUs of ${count(trimmed)} nodes, so those were not searched.`,
+  ].filter(Boolean).join(" ");
+  const more = matching.length - MAX_EXPLAINED;
+  byId("why").replaceChildren(...matching.slice(0, MAX_EXPLAINED).map(explain),
+    more > 0 ? html("li", "soft", `${count(more)} more are on the map.`) : "");
+}
+
+let applied = "false ";
+function filter() {
+  const [text, onlyUnhealthy] = [byId("search").value.trim(), byId("trouble").checked];
+  if (applied === `${onlyUnhealthy} ${text}`) return;
+  applied = `${onlyUnhealthy} ${text}`;
+  query = text || onlyUnhealthy ? parse(text) : null;
+  wanted = query && cells.map((_, place) => !(onlyUnhealthy && statusOf(place) === "ok") && query.matches(place));
+  const matching = [...cells.keys()].filter((place) => !wanted || wanted[place]);
+  found = matching.map((place) => cells[place]);
+  byId("matches").hidden = !query;
+  document.body.classList.toggle("filtered", !!query);
+  if (query) nameMatches(matching);
+  filterMap();
+  filterTables();
+}
+
+// The address holds the filter and the open node, so that Back restores them and a link passes them on.
+
+function remember(node) {
+  const state = { node, search: byId("search").value, trouble: byId("trouble").checked && 1 };
+  const hash = String(new URLSearchParams(Object.entries(state).filter(([, value]) => value)));
+  history.replaceState(null, "", location.href.split("#")[0] + (hash && `#${hash}`));
+}
+
 function follow() {
-  if (places.has(location.hash)) showNode(places.get(location.hash));
-  else panel.close();
+  const state = new URLSearchParams(location.hash.slice(1));
+  const node = state.get("node");
+  if (!node || state.has("search") || state.has("trouble")) { // a node's link keeps the filter
+    byId("search").value = state.get("search") ?? "";
+    byId("trouble").checked = state.has("trouble");
+  }
+  filter();
+  if (!node && state.has("search")) byId("nodes").scrollIntoView({ block: "nearest" });
+  if (!places.has(node)) return panel.close();
+  showNode(places.get(node), (line) => query?.score(line));
+  remember(node);
 }
 addEventListener("hashchange", follow);
-panel.addEventListener("close", () => {
-  if (!panel.open) history.replaceState(null, "", location.href.split("#")[0]);
-});
+panel.addEventListener("close", () => panel.open || remember());
 panel.addEventListener("click", ({ target }) => {
   if (target === panel || target.id === "close") panel.close();
+});
+byId("tools").addEventListener("input", () => {
+  filter();
+  remember();
+});
+byId("search").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && found.length) {
+    event.preventDefault();
+    found[0].click();
+  }
 });
 
 // The map is one stop for the Tab key; arrows move within it.
@@ -122,15 +149,15 @@ function makeStop(cell) {
 }
 
 function pointAt({ target, type }) {
-  if (!places.has(target.hash)) return;
-  const reason = reasonOf(places.get(target.hash));
-  byId("pointed").textContent = `${nameOf(target)}: ${statusOf(target)}${reason && `, ${reason}`}`;
+  const place = cells.indexOf(target);
+  if (place < 0) return;
+  const facts = [statusOf(place), describe(place).reason, isOut(place) && "drained or down"];
+  byId("pointed").textContent = `${names[place]}: ${facts.filter(Boolean).join(", ")}`;
   if (type === "focusin") makeStop(target);
 }
 map.addEventListener("mouseover", pointAt);
 map.addEventListener("focusin", pointAt);
 
-let found = cells;
 map.addEventListener("keydown", (event) => {
   const place = found.indexOf(event.target);
   const elsewhere = (cell) => cell.parentNode !== event.target.parentNode;
@@ -147,33 +174,8 @@ map.addEventListener("keydown", (event) => {
   move()?.focus();
 });
 
-// Search
-
-let haystacks;
-function search() {
-  haystacks ??= cells.map((cell, place) =>
-    `${nameOf(cell)} ${blockOf(cell)} ${statusOf(cell)} ${reasonOf(place)}`.toLowerCase());
-  const words = byId("search").value.toLowerCase().split(/\s+/);
-  const onlyUnhealthy = byId("trouble").checked;
-  const wanted = cells.map((cell, place) =>
-    !(onlyUnhealthy && statusOf(cell) === "ok") && words.every((word) => haystacks[place].includes(word)));
-  found = cells.filter((_, place) => wanted[place]);
-  const blocks = new Set(found.map((cell) => cell.parentNode.parentNode));
-  for (const block of map.children) block.hidden = !blocks.has(block);
-  cells.forEach((cell, place) => {
-    if (blocks.has(cell.parentNode.parentNode)) cell.classList.toggle("faded", !wanted[place]);
-  });
-  if (found.length) makeStop(found[0]);
-  byId("pointed").textContent = `${found.length} of ${cells.length} nodes match.`;
-}
-byId("tools").addEventListener("input", search);
-byId("search").addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && found.length) {
-    event.preventDefault();
-    found[0].click();
-  }
-});
-
 if (stop) makeStop(stop);
 byId("tools").hidden = byId("pointed").hidden = false;
+if (Date.now() / 1000 - written >= 7200) byId("age").textContent = `${age(Date.now() / 1000 - written)} ago`;
+filterTables();
 follow();

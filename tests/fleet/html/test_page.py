@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import time
 
@@ -17,10 +18,13 @@ from slurm_gpuhealth.model.report import (
     GpuRecord,
     JobEnd,
     Report,
+    ReportFinding,
     Setup,
     Skipped,
     TemperaturePoint,
 )
+from slurm_gpuhealth.model.slurm import NodeState
+from slurm_gpuhealth.slurm.hostlist import expand, fold
 from tests.support.browser import Browser, needs_browser
 from tests.support.crowded_fleet import crowded_fleet
 from tests.support.machine import BIN
@@ -60,13 +64,46 @@ def browser(chromium):
     assert all(url.startswith("file:") and ".html" in url for url in chromium.requests)
 
 
-def saved(folder, fleet, blocks):
-    (folder / "made.html").write_bytes(build.render(fleet, blocks, NOW - 30 * DAY))
+@pytest.fixture
+def demo(browser, page):
+    """The demo's page with no filter. It is loaded again only if a test has left it."""
+    if browser.value("[location.pathname, innerWidth]") == [str(page), 1280]:
+        browser.value("location.hash = ''")
+        browser.wait_for("!panel.open && matches.hidden")
+    else:
+        browser.open(page)
+    return browser
+
+
+def saved(folder, fleet, blocks, chosen=None):
+    (folder / "made.html").write_bytes(build.render(fleet, blocks, NOW - 30 * DAY, chosen))
     return folder / "made.html"
 
 
 def each_of(browser, selector, expression):
     return browser.value(f"[...document.querySelectorAll('{selector}')].map(e => {expression})")
+
+
+def search(browser, text):
+    """Type the text over the last search, and return the node set that the page names."""
+    browser.value("search.focus(), search.select()")
+    browser.type(text)
+    return browser.text("#found code")
+
+
+def column(browser, table, name):
+    cells = each_of(browser, f"#{table} tr:not([hidden]) .{name}", "e.innerText")
+    return [" ".join(cell.split()) for cell in cells]
+
+
+def show_node(browser, name):
+    browser.value(f"location.hash = 'node={name}'")
+    browser.wait_for(f"panel.open && node.textContent.startsWith('{name} ')")
+
+
+def marked_gpus(browser):
+    mark = "[e.closest('tr').cells[0].textContent, e.textContent]"
+    return each_of(browser, "#about td b.is-out", mark)
 
 
 @needs_browser
@@ -134,6 +171,212 @@ def test_search_narrows_the_map(browser, page):
 
 
 @needs_browser
+def test_a_search_for_a_check_finds_the_nodes_that_the_page_counts(demo):
+    counted = each_of(demo, "#by-cause tr", "[e.cells[0].innerText, e.cells[3].innerText]")
+    assert ["xid-119", "on 7 nodes"] in counted
+    for check, nodes in counted:
+        found = set(expand(search(demo, check)))
+        if check == "xid-48":  # Lemons names it, for faults before the period
+            found.remove("gpu002")
+        assert len(found) == int(nodes.split()[1]), check
+    demo.click('#by-cause a[href="#search=xid-119"]')
+    demo.wait_for("search.value == 'xid-119'")
+    assert demo.text("#found") == "7 of 256 nodes match: gpu[005-008,021-023]"
+    assert all("xid-119" in line for line in each_of(demo, "#why li", "e.innerText"))
+    demo.click("#why a")
+    demo.wait_for("panel.open")
+    assert demo.text("#node").startswith("gpu005") and "xid-119" in demo.text("#about tr.hit")
+
+
+@needs_browser
+@pytest.mark.parametrize(
+    ("text", "nodes", "caveat"),
+    [
+        ("SIM-gpu200-3", "gpu200", ""),
+        ("SIM-gpu029-5", "gpu[002,029]", ""),  # it failed in both
+        ("575.51.03", "gpu[005-008,021-024]", ""),
+        ("driver 575 ok", "gpu[005,007,021,023-024]", ""),
+        ("job 4242", "gpu[049-096]", ""),
+        ("rack02 out", "gpu[020,022]", ""),
+        ("degraded gpu[040-070]", "gpu[040-048,065-070]", ""),
+        ("stale,warn", "gpu[019,031]", ""),
+        ("silent", "gpu031", ""),
+        ("GPU3 link is x8, not x16; reboot", "gpu020", ""),
+        ("[rebooting]", "gpu076", ""),
+        ("gpu[001-016,020]", "gpu[001-016,020]", ""),
+        (" 'GPU[001-016,020]' fail ", "gpu[006,008,020]", ""),
+        ("gpu00[1-2],gpu1[0-1][8-9]", "gpu[001-002,108-109,118-119]", ""),
+        ("gpu029, gpu100\ngpu101 gpu999", "gpu[029,100-101]", "Not on this page: gpu999."),
+        ("gpu[255-300]", "gpu[255-256]", "Not on this page: gpu[257-300]."),
+        ("gpu[9-1]", "", "Not on this page: gpu[9-1]."),
+        ("gpu[256-99999999999]", "gpu256", "Only the first 100,000 names count."),
+        ("gpu25", "gpu[250-256]", "Found only as part of a longer word: gpu25."),
+        ("gpu[001-", "", ""),
+        (".* (\\", "", ""),
+    ],
+)
+def test_search_takes_all_that_the_page_shows(demo, text, nodes, caveat):
+    assert search(demo, text) == nodes
+    assert demo.text("#caveat") == caveat
+    lit = each_of(demo, ".block:not([hidden]) a:not(.faded)", "e.ariaLabel.split(' ')[0]")
+    assert fold(lit) == nodes
+
+
+@needs_browser
+def test_search_filters_the_tables(demo):
+    search(demo, "gpu[021-022,040]")
+    assert column(demo, "attention", "count") == ["1 of 13", "1 of 3"]
+    assert column(demo, "attention", "nodes")[0] == "gpu[033-045] gpu040"
+    assert column(demo, "incidents", "count") == ["2 of 7", "1 of 13"]
+    assert "No row matches" in demo.text("#lemons") and "RMA" not in demo.text("#lemons")
+    search(demo, "cluster")  # only a row has this word
+    assert column(demo, "incidents", "count") == ["7"] and not column(demo, "attention", "count")
+    search(demo, " ")
+    assert column(demo, "attention", "count") == ["13", "3", "1", "1", "1", "1"]
+    assert "No row matches" not in demo.text("main") and "nodes match" not in demo.text("main")
+
+
+@needs_browser
+def test_tables_and_the_map_say_which_nodes_are_out(demo, config):
+    status = json.loads(cli(config, "status", "--json").stdout)
+    out = [node["name"] for node in status["nodes"] if node["out"]]
+    assert each_of(demo, "#map [data-out]", "e.ariaLabel.split(' ')[0]") == out
+    said = [cell.split(" since ")[0] for cell in column(demo, "attention", "out")]
+    assert said == ["all", "all", "yes", "yes", "no", "no"]
+    assert column(demo, "incidents", "out")[0].startswith("gpu006, gpu008, gpu022 since ")
+    assert column(demo, "lemons", "out") == ["no", "none"]
+
+
+@needs_browser
+def test_the_gpu_to_send_back_is_marked_where_it_is_today(demo):
+    show_node(demo, "gpu029")
+    assert marked_gpus(demo) == [["5", "send back (RMA)"]]
+    show_node(demo, "gpu002")  # its GPU2 is another by now
+    assert marked_gpus(demo) == [] and "SIM-gpu029-5, now in gpu029" in demo.text("#about")
+    show_node(demo, "gpu058")
+    assert marked_gpus(demo) == [["6", "bad slot"]]
+
+
+@needs_browser
+def test_a_reading_is_headed_by_its_time(demo):
+    for name, old in (("gpu031", True), ("gpu030", False)):
+        show_node(demo, name)
+        reported = re.search("last report (.*)", demo.text("#about"))[1]
+        assert each_of(demo, "#about th", "e.innerText")[3] == f"On {reported}"
+        assert ("was 8 days old" in demo.text("#about")) == old
+    assert demo.text("#age") == ""
+
+
+@needs_browser
+def test_back_restores_the_filter_and_what_it_did(demo, tmp_path):
+    def state():
+        shown = column(demo, "attention", "count"), demo.text("#found code")
+        return demo.value("[search.value, trouble.checked, panel.open]"), *shown
+
+    search(demo, "575.51.03")
+    demo.click("#trouble")
+    filtered = (["575.51.03", True, False], ["3"], "gpu[006,008,022]")
+    assert state() == filtered
+    demo.click("#attention tr:not([hidden]) a")
+    demo.wait_for("panel.open && location.hash.includes('search=575')")
+    demo.click("#close")
+    demo.wait_for("!location.hash.includes('node=')")
+    search(demo, "gpu020")
+    demo.back()  # within the page
+    assert state() == filtered
+    demo.value("addEventListener('unload', () => {})")  # or Chromium may keep the page alive
+    demo.call("Page.navigate", url=saved(tmp_path, Fleet((), NOW), {}).as_uri())
+    demo.wait_for("location.pathname.endsWith('made.html') && document.readyState == 'complete'")
+    demo.back()
+    assert state() == filtered
+
+
+@needs_browser
+def test_no_advice_is_off_the_screen_at_any_width(demo):
+    hidden = "e.scrollWidth > e.clientWidth || e.getBoundingClientRect().right > innerWidth"
+    show_node(demo, "gpu029")
+    for width in (320, 380, 800, 1130):
+        size = {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": False}
+        demo.call("Emulation.setDeviceMetricsOverride", **size)
+        parts = each_of(demo, "html, .scroll, td.text, #about", f"({hidden}) && e.innerText")
+        assert set(parts) == {False}, width
+
+
+@needs_browser
+def test_long_lists_are_whole_with_links_and_late_rows_are_found(browser, tmp_path):
+    scattered = [f"n{number}" for number in range(2, 600, 2)]
+    nodes = [FleetNode(name, "fail", "hot", cause="xid-13") for name in scattered]
+    nodes += [FleetNode(f"m{n}", "warn", "", cause=f"xid-13{n}") for n in range(40)]
+    dead = NodeState("dead", "DOWN", reason_time=NOW - 2 * DAY)
+    nodes.append(FleetNode("dead", "stale", "", "", "silent", True, NOW - 9 * DAY, slurm=dead))
+    browser.open(saved(tmp_path, Fleet(tuple(nodes), NOW - DAY), {}))
+    assert browser.text("#age") == "24 hours ago"
+    since = time.strftime("%b %d, %H:%M", time.localtime(dead.reason_time))
+    assert column(browser, "attention", "out")[:2] == ["none", f"yes since {since}"]
+    browser.click("#attention summary")
+    browser.wait_for("!!document.querySelector('#attention details a')")
+    assert browser.text("#attention summary") == fold(scattered)
+    assert set(each_of(browser, "#attention details a", "e.hash")) == {
+        f"#node={name}" for name in scattered
+    }
+    assert len(column(browser, "attention", "count")) == 25
+    assert search(browser, "xid-13") == fold(scattered)  # and not xid-137
+    assert search(browser, "xid-1339") == "m39" and column(browser, "attention", "nodes") == ["m39"]
+    assert search(browser, "m[8-11] dead") == "m[8-11],dead"
+    search(browser, " ")
+    browser.click("#attention .all")
+    assert len(column(browser, "attention", "count")) == 42
+
+
+@needs_browser
+def test_a_partial_report_says_so_and_judges_by_the_whole_fleet(browser, config, tmp_path):
+    done = cli(config, "report", "-o", tmp_path / "w.html", "-w", "gpu[029,046-049],typo", "--json")
+    assert json.loads(done.stdout)["node_count"] == 6
+    browser.open(tmp_path / "w.html")
+    assert "(partial)" in browser.value("document.title") and "6 chosen" in browser.text("h1")
+    assert "gpu[029,046-049],typo. It leaves out 251 other nodes" in browser.text("#partial")
+    assert each_of(browser, ".block", "e.textContent")[1:] == [
+        "rack03degraded3 of 16 shown; 13 of the 16 are out",
+        "rack04healthy1 of 16 shown",
+        "In no block",
+    ]
+    assert "send it back" in browser.text("#lemons") and "gpu058" not in browser.text("#lemons")
+    assert set(each_of(browser, "#lemons a", "e.textContent")) == {"gpu029"}
+
+
+@needs_browser
+def test_a_finding_marks_its_gpu_until_that_is_replaced(browser, tmp_path):
+    def node(name, *findings, **more):
+        gpus = tuple(GpuRecord(index, serial=f"S{index}") for index in range(3))
+        report = Report(name, NOW, "fail", "remap-failed", step="RMA", gpus=gpus, findings=findings)
+        return FleetNode(name, "fail", "why", cause=report.cause, report=report._replace(**more))
+
+    bad = ReportFinding("remap-failed", "fail", 1, "no spare row", "replace it", "S1")
+    nodes = (
+        node("new", bad, ReportFinding("pcie-width", "warn", 2, "x8", "reseat"), observing=True),
+        node("old", faults=(Entry(NOW - 9, bad.check, gpu=2), Entry(NOW, "xid-13", gpu=0))),
+        node("swapped", bad._replace(serial="gone", cleared=True)),
+    )
+    browser.open(saved(tmp_path, Fleet(nodes, NOW), {}))
+    assert search(browser, "reseat observing") == "new"
+    show_node(browser, "new")
+    assert marked_gpus(browser) == [["1", "send back (RMA)"], ["2", "pcie-width"]]
+    show_node(browser, "old")
+    assert marked_gpus(browser) == [["2", "send back (RMA)"]]
+    show_node(browser, "swapped")
+    assert marked_gpus(browser) == [] and "No longer seen: remap-failed" in browser.text("#about")
+
+
+@needs_browser
+def test_a_block_whose_other_nodes_were_not_asked_is_not_judged(browser, tmp_path):
+    asked = Fleet((FleetNode("a1", "ok"), FleetNode("b1", "fail"), FleetNode("c1", "ok")), NOW)
+    blocks = {"a": ("a1", "a2"), "b": ("b1", "b2"), "c": ("c1",)}
+    browser.open(saved(tmp_path, asked, blocks, ["a1", "b1", "c1"]))
+    assert each_of(browser, "#map h3 span", "e.textContent") == ["unknown", "degraded", "healthy"]
+    assert "No other node was read" in browser.text("#partial")
+
+
+@needs_browser
 def test_states_differ_without_colour_in_both_schemes_and_on_a_phone(browser, page):
     grounds = set()
     for scheme in ("light", "dark"):
@@ -157,6 +400,7 @@ def test_foreign_text_stays_text(browser, tmp_path):
         faults=entries,
         actions=entries,
         jobs=(JobEnd(1, NOW, text, text, proven=True),),
+        findings=(ReportFinding(text, "fail", 0, text, text),) * 2,
         temperatures=(TemperaturePoint(0, 10**9), TemperaturePoint(NOW, 70)),
     )
     node = FleetNode(text, "fail", text + "x" * 100_000, text, text, True, NOW, report)
@@ -167,6 +411,8 @@ def test_foreign_text_stays_text(browser, tmp_path):
     browser.wait_for("panel.open")
     for part in ("#notes", "#attention", "#map b", "#node", "#about"):
         assert MARKUP + "\\u202e" in browser.text(part)
+    browser.click("#close")
+    assert MARKUP in search(browser, "onerror") and MARKUP in browser.text("#why")
     assert browser.value("[document.images.length, document.scripts.length]") == [0, 2]
 
 
@@ -192,6 +438,18 @@ def test_a_page_that_would_be_too_large_leaves_out_old_events_and_says_so(
         shown[node] = browser.text("#about")
         assert f"{node} 0 <" in shown[node] and "more left out" in shown[node]
     assert len(shown["gpu00190"]) > 2 * len(shown["gpu00199"])  # it has a fault
+    browser.click("#close")
+    assert search(browser, "xid-79") == "gpu[00000-00199]"  # though most such events are left out
+    assert "so those were not searched" in browser.text("#caveat")
+
+
+def test_many_long_rows_do_not_swell_the_page(monkeypatch):
+    nodes = tuple(FleetNode(f"n{n}", "fail", cause=f"check{n // 10}") for n in range(100))
+    for limit, value in (("_MAX_ROWS", 7), ("_MAX_NAMES", 40)):
+        monkeypatch.setattr(build, limit, value)
+        page = build.render(Fleet(nodes, NOW), {}, NOW - DAY).decode()
+        rows = page.count("<tr data-nodes")
+        assert rows == (7 if value == 7 else 4) and f">{10 - rows} more left out" in page
 
 
 def test_the_command_names_a_torn_report_and_shows_the_rest(tmp_path):
@@ -202,7 +460,7 @@ def test_the_command_names_a_torn_report_and_shows_the_rest(tmp_path):
     assert done.stdout.count('tabindex="-1"') == 3 and 'aria-label="gpu002 stale"' in done.stdout
 
 
-def test_a_part_of_a_block_is_judged_by_itself(config):
+def test_a_part_of_a_healthy_block_is_healthy(config):
     page = cli(config, "report", "--output=-", "-w", "gpu[049-050]").stdout
     assert '<b>rack04</b><span class="is-healthy">' in page and "rack05" not in page
 
