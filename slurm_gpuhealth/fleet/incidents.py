@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Optional
 
 from slurm_gpuhealth.fleet.load import SILENT
-from slurm_gpuhealth.fleet.stats import SIGNIFICANCE, binomial_tail
+from slurm_gpuhealth.fleet.significance import SIGNIFICANCE, binomial_tail
 from slurm_gpuhealth.model.clock import DAY, MINUTE
 from slurm_gpuhealth.model.codec import stored_as
 from slurm_gpuhealth.model.finding import PREFIX

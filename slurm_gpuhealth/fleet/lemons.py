@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Optional
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.fleet.incidents import Blocks, Hit, bursts
 from slurm_gpuhealth.fleet.load import blocks_of, load_reports
-from slurm_gpuhealth.fleet.stats import binomial_tail, discovery_limit
+from slurm_gpuhealth.fleet.significance import binomial_tail, discovery_limit
 from slurm_gpuhealth.model.clock import DAY
 from slurm_gpuhealth.model.codec import stored_as
 from slurm_gpuhealth.model.report import Entry, Fleet, JobEnd, Report

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_gpuhealth.fleet.stats import binomial_tail, discovery_limit
+from slurm_gpuhealth.fleet.significance import binomial_tail, discovery_limit
 
 
 @given(st.integers(1, 80), st.integers(0, 80), st.floats(1e-3, 0.999))
