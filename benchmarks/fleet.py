@@ -26,8 +26,9 @@ simulate_fleet(sys.argv[1], int(sys.argv[2]))
 READ_AND_PARSE = """
 import json, os, sys
 for entry in os.scandir(sys.argv[1]):
-    with open(entry.path, "rb") as file:
-        json.loads(file.read())
+    if entry.name != ".history":
+        with open(entry.path, "rb") as file:
+            json.loads(file.read())
 """
 SLURM_NODE = """\
 NodeName=gpu{0:05} Arch=x86_64 CoresPerSocket=56

@@ -63,6 +63,8 @@ def test_the_commands_run(site, page):
     without_stand_in = {**node.env, "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
     if page == "active.md":
         TorchGpus(node)
+    if page == "stats.md":
+        node.configure(paths={"fleet": node.root / "fleet"})
     node.configure(fleet={"blocks": {"b1": "n1", "b2": "n2"}})
     node.hook("periodic")
     result = subprocess.check_output([dcgmi.path, "diag", "-r", "2", "-j"], text=True)

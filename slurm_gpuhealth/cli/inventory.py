@@ -1,7 +1,5 @@
 """The `inventory` and `compare` commands."""
 
-import csv
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Optional
 
@@ -15,11 +13,10 @@ from slurm_gpuhealth.cli.options import (
     node_set,
     settings,
 )
-from slurm_gpuhealth.cli.render import cell, print_json, print_table, report_missing
+from slurm_gpuhealth.cli.render import cell, print_csv, print_json, print_table, report_missing
 from slurm_gpuhealth.fleet import inventory as fleet_inventory
 from slurm_gpuhealth.fleet.inventory import COLUMNS, Filter, Side
 from slurm_gpuhealth.fleet.outliers import Outlier
-from slurm_gpuhealth.model.text import printable
 from slurm_gpuhealth.slurm.hostlist import fold
 
 _VERSIONS = ("model", "driver", "vbios", "bios", "kernel")
@@ -88,9 +85,7 @@ def inventory(
             {"groups" if group_by else "gpus": rows, "odd": _outliers_json(outliers)} | missing
         )
     elif as_csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows([_as_text(row[column]) for column in columns] for row in rows)
+        print_csv(columns, rows)
     elif rows:
         print_table(columns, ([cell(row[column]) for column in columns] for row in rows))
         click.echo()
@@ -143,14 +138,6 @@ def _column(name: str) -> str:
     if column not in COLUMNS:
         raise ValueError(f"no column {name!r}; there are {', '.join(COLUMNS)}")
     return column
-
-
-def _as_text(value: object) -> object:
-    """Quote a cell that starts like a formula, which a spreadsheet would run."""
-    if not isinstance(value, str):
-        return value
-    text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _side(name: str, side: Side) -> list[str]:

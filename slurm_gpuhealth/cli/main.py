@@ -55,6 +55,7 @@ COMMANDS = {
         "inventory": "inventory",
         "compare": "inventory",
         "lemons": "fleet",
+        "stats": "stats",
         "blocks": "slice",
         "slice": "slice",
         "report": "fleet",

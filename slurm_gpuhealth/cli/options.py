@@ -114,8 +114,11 @@ def live_option(command: Command) -> Command:
     return click.option("--live", is_flag=True, help=help_text)(command)
 
 
-def fleet_options(command: Command) -> Command:
-    nodes = click.option(
+def nodes_option(command: Command) -> Command:
+    return click.option(
         "-w", "--nodes", metavar="NODESET", callback=node_set, help="Only these, as gpu[01-16]."
-    )
-    return nodes(live_option(json_option(command)))
+    )(command)
+
+
+def fleet_options(command: Command) -> Command:
+    return nodes_option(live_option(json_option(command)))

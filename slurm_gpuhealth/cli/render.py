@@ -1,21 +1,22 @@
 """Print what the commands share: tables, JSON, a node's health, and progress."""
 
+import csv
 import json
 import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import zip_longest
-from typing import Any, NamedTuple, Optional, Union
+from typing import Any, NamedTuple, Optional, Protocol, Union
 
 import click
 
 from slurm_gpuhealth.model.codec import encode
 from slurm_gpuhealth.model.finding import Finding, HealthReport
-from slurm_gpuhealth.model.report import Fleet
+from slurm_gpuhealth.model.report import Skipped
 from slurm_gpuhealth.model.results import check_result, finding_result
 from slurm_gpuhealth.model.snapshot import Gpu
 from slurm_gpuhealth.model.text import pluralize, printable
@@ -41,6 +42,14 @@ class Styled(NamedTuple):
 Cell = Union[str, Styled]
 
 
+class _FromFleet(Protocol):
+    @property
+    def skipped(self) -> Sequence[Skipped]: ...
+
+    @property
+    def notes(self) -> Sequence[str]: ...
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     """Print aligned columns. On a terminal, wrap long cells; in a pipe, a row is one line."""
     table = [[Styled(heading, "heading") for heading in headings]] if headings else []
@@ -63,6 +72,12 @@ def print_row(row: Sequence[Cell], widths: Sequence[int]) -> None:
 
 def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2))
+
+
+def print_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_as_text(row[column]) for column in columns] for row in rows)
 
 
 def print_health(
@@ -141,7 +156,7 @@ def format_time(seconds: Optional[float]) -> str:
     return datetime.fromtimestamp(seconds).isoformat(timespec="seconds")
 
 
-def report_missing(fleet: Fleet) -> dict[str, Any]:
+def report_missing(fleet: _FromFleet) -> dict[str, Any]:
     """Print the skipped reports and unavailable sources on stderr. Return them for --json."""
     lines = [f"skipped {skipped.source}: {skipped.why}" for skipped in fleet.skipped[:_MOST_NAMED]]
     if len(fleet.skipped) > _MOST_NAMED:
@@ -195,6 +210,14 @@ def spinner(what: str, count_bytes: bool = False) -> Iterator[Callable[[int], No
     with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=None)
         yield lambda size: bar.advance(task, size)
+
+
+def _as_text(value: object) -> object:
+    """Quote a cell that starts like a formula, which a spreadsheet would run."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _gpu_row(gpu: Gpu, findings: Sequence[Finding]) -> list[Cell]:

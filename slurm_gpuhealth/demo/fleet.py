@@ -1,7 +1,8 @@
-"""Write a simulated cluster to disk: its config, its reports and a stand-in scontrol."""
+"""Write a simulated cluster to disk: its config, reports and histories, and a stand-in scontrol."""
 
 import json
 import os
+import shutil
 import time
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from slurm_gpuhealth.demo.simulation import BIG_JOB, FEWEST_NODES, STALE_MINUTES
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.report import Report
 from slurm_gpuhealth.slurm.hostlist import fold
-from slurm_gpuhealth.state import reports
+from slurm_gpuhealth.state import fleet_history, reports
 from slurm_gpuhealth.util.files import list_directory, read_small, write_atomically
 
 MAX_NODES = 10_000
@@ -59,6 +60,7 @@ def simulate_fleet(directory: str, nodes: int = 256, seed: int = 1, planted: boo
     records = []
     for report in simulation.reports():
         reports.write(folder, report.node, reports.encode_report(report))
+        fleet_history.append(folder, report.node, simulation.events(report), simulation.start)
         records.append(_scontrol_record(report))
     write_atomically(os.path.join(programs, _NODES), "\n\n".join(records).encode())
     return config
@@ -71,6 +73,7 @@ def suggestions(nodes: int = 256) -> list[Suggestion]:
         Suggestion("status", "a rack that overheated, and a driver version that fails"),
         Suggestion(f"job {BIG_JOB}", "the one node that ended a many-node job"),
         Suggestion("lemons", "a GPU that took its fault to another host, and a bad slot"),
+        Suggestion("stats", "the month's availability, fault rate and lost GPU-hours"),
         Suggestion("inventory", "versions, and the outliers"),
         Suggestion(f"compare '{fold(canaries)}' '{fold(good)}'", "canaries against good nodes"),
         Suggestion("blocks", "which racks are healthy"),
@@ -95,8 +98,8 @@ def _scontrol_record(report: Report) -> str:
 def _prepare_directory(root: str, config: str, folder: str) -> None:
     """Clear an earlier simulation, and refuse a directory that has files in the way."""
     if (read_small(config) or "").startswith(_MARK):
-        for name in list_directory(folder):
-            os.unlink(os.path.join(folder, name))
+        if os.path.exists(folder):
+            shutil.rmtree(folder)
     elif {_CONFIG, "reports", "bin"}.intersection(list_directory(root)):
         raise GpuHealthError(f"{root}: holds files of its own; choose an empty directory")
 

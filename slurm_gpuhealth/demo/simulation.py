@@ -63,7 +63,7 @@ _RECOVERY = Recovery(reset=True, reboot=True)
 class Simulation:
     def __init__(self, count: int, seed: int, now: float) -> None:
         self._random, self._now = random.Random(seed), now
-        self.names = _names(count)
+        self.names, self.start = _names(count), now - _SPAN
         self.racks = {
             f"rack{start // RACK_SIZE + 1:02}": self.names[start : start + RACK_SIZE]
             for start in range(0, count, RACK_SIZE)
@@ -131,10 +131,13 @@ class Simulation:
                 Config(node=name, recovery=_RECOVERY),
                 now,
             )
-            events = sorted(self._events[name], key=lambda event: event.time)
-            past = [event for event in events if not silent or event.time < now]
-            report = report_past.with_events(report, (), past, False, self._now)[0]
+            report = report_past.with_events(report, (), self.events(report), False, self._now)[0]
             yield self._with_temperatures(report, 5 if planted == 25 else None)
+
+    def events(self, report: Report) -> list[Event]:
+        """Return the node's history up to this report."""
+        past = (event for event in self._events[report.node] if event.time < report.time)
+        return sorted(past, key=lambda event: event.time)
 
     def _with_temperatures(self, report: Report, hot_gpu: Optional[int]) -> Report:
         loaded = {
@@ -169,11 +172,12 @@ class Simulation:
         facts = {"started_at": fault_time - 9 * HOUR, "node_count": len(names)}
         drain = self._fault(culprit, 3, "xid-79", ago - 200, True)
         self._drains[culprit] = drain._replace(step=REBOOTING)
+        proof = {"fault_time": fault_time, "account": "vision"}
         for name in names:
             end = fault_time + 10 * MINUTE + self._random.uniform(0, 20)
             if name == culprit:
                 verdict = simulated_verdict(TIMEOUT, "xid-79")
-                event = _job_end(end, verdict, BIG_JOB, 1007, facts | {"fault_time": fault_time})
+                event = _job_end(end, verdict, BIG_JOB, 1007, facts | proof)
                 event = event._replace(gpu=3)
             else:
                 event = _job_end(end, simulated_verdict(TIMEOUT), BIG_JOB, 1007, facts)
@@ -240,6 +244,6 @@ def _names(count: int) -> list[str]:
     return [f"gpu{number:0{max(len(str(count)), 3)}}" for number in range(1, count + 1)]
 
 
-def _job_end(at: float, verdict: Verdict, job: int, uid: int, facts: Mapping[str, float]) -> Event:
+def _job_end(at: float, verdict: Verdict, job: int, uid: int, facts: Mapping[str, Any]) -> Event:
     detail = {**facts, "proven": verdict.proven, "advice": verdict.advice if verdict.proven else ""}
     return Event(at, "job", verdict.category, verdict.cause, job, uid, detail=detail)

@@ -44,6 +44,18 @@ def with_events(
     return accumulator.result(window_start(now))
 
 
+def loss_of(event: Event, node_gpus: int) -> Optional[Loss]:
+    """Return the loss that ends with this event: a drain, or the run of a job that a fault hit."""
+    detail = event.detail
+    if detail.get("out_seconds"):
+        return Loss(max(event.time - detail["out_seconds"], 0), event.time, node_gpus)
+    gpus = detail.get("gpus_lost")  # of a running job, until its end gives the whole loss
+    if event.kind == "job" and detail.get("proven"):
+        gpus = (len(detail.get("gpus") or ()) or node_gpus) * (detail.get("node_count") or 1)
+    started_at = _rounded(detail.get("started_at"))
+    return Loss(started_at, event.time, gpus, event.job) if gpus and started_at else None
+
+
 class _ReportAccumulator:
     def __init__(self, report: Report, weeks: Iterable[Week]) -> None:
         self.faults = list(report.faults)
@@ -74,15 +86,13 @@ class _ReportAccumulator:
     def add_action(self, event: Event) -> None:
         name = event.name if event.kind == "action" else f"{event.kind}-{event.name}"
         self._actions.append(self.entry(event, name)._replace(uuid=None, bus_id=None))
-        seconds = event.detail.get("out_seconds")
-        if seconds:
-            began = max(round(event.time - seconds), 0)
-            self._losses.append(Loss(began, round(event.time), self._report.setup.gpus))
-        if event.detail.get("gpus_lost"):  # until the job's end gives the whole loss
-            started_at = _rounded(event.detail["started_at"]) or 0
-            self._losses.append(
-                Loss(started_at, round(event.time, 3), event.detail["gpus_lost"], event.job)
-            )
+        self._add_loss(event)
+
+    def _add_loss(self, event: Event) -> None:
+        if loss := loss_of(event, self._report.setup.gpus):
+            digits = None if loss.job is None else 3
+            start, end = round(loss.start, digits), round(loss.end, digits)
+            self._losses.append(loss._replace(start=start, end=end))
 
     def add_job(self, event: Event) -> None:
         job, held = _job_end(event), event.detail.get("gpus") or ()
@@ -92,9 +102,7 @@ class _ReportAccumulator:
         self._losses = [
             loss for loss in self._losses if (loss.job, loss.start) != (job.id, job.started_at)
         ]
-        if job.proven and job.started_at:
-            gpus = (len(held) or self._report.setup.gpus) * job.node_count
-            self._losses.append(Loss(job.started_at, job.time, gpus, job.id))
+        self._add_loss(event)
         number = int(event.time // _WEEK)
         week = self._weeks.get(number) or Week(number)
         hours = dict(week.hours)

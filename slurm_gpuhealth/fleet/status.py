@@ -6,8 +6,8 @@ from typing import NamedTuple, Optional
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.fleet.incidents import Incident, incidents
 from slurm_gpuhealth.fleet.load import blocks_of, load_fleet
+from slurm_gpuhealth.fleet.losses import Run, distinct_runs, hours_within, open_drain
 from slurm_gpuhealth.fleet.stragglers import Straggler, of_running_jobs
-from slurm_gpuhealth.model.clock import HOUR
 from slurm_gpuhealth.model.codec import stored_as
 from slurm_gpuhealth.model.finding import PREFIX
 from slurm_gpuhealth.model.report import Fleet, FleetNode, Status
@@ -64,27 +64,16 @@ def overview(config: Config, nodes: Optional[Sequence[str]], live: bool, since: 
 
 
 def lost_hours(fleet: Fleet, since: float) -> Lost:
-    def hours(start: float, end: float) -> float:
-        return max(min(end, fleet.time) - max(start, since), 0) / HOUR
-
     drained = 0.0
-    jobs: list[tuple[int, float, float, int]] = []
+    runs: list[Run] = []
     for node in fleet.nodes:
-        for start, end, gpus, job in node.report.losses if node.report else ():
+        losses = (*(node.report.losses if node.report else ()), open_drain(node, fleet))
+        for start, end, gpus, job in filter(None, losses):
             if job is None:
-                drained += gpus * hours(start, end)
-            elif end >= since:
-                jobs.append((job, start, end, gpus))
-        start_time = _our_drain_began(node)
-        if start_time is not None:
-            drained += node.gpu_count * hours(start_time, fleet.time)
-    wasted = 0.0
-    counted_until: dict[int, float] = {}
-    for job, start, end, gpus in sorted(jobs):
-        if start >= counted_until.get(job, 0):  # two faulty nodes report the same run
-            wasted += gpus * max(end - start, 0) / HOUR
-            counted_until[job] = end
-    return Lost(drained, wasted)
+                drained += gpus * hours_within(start, end, since, fleet.time)
+            else:
+                runs.append(Run(start, end, gpus, job))
+    return Lost(drained, sum(run.gpu_hours for run in distinct_runs(runs) if run.end >= since))
 
 
 def grouped(nodes: Iterable[FleetNode]) -> list[Group]:
@@ -95,11 +84,3 @@ def grouped(nodes: Iterable[FleetNode]) -> list[Group]:
         members.setdefault((node.status, node.cause, node.step, reason), []).append(node)
     groups = (Group(*key[:3], group_nodes) for key, group_nodes in members.items())
     return sorted(groups, key=lambda group: (STATUSES.index(group.status), -len(group.nodes)))
-
-
-def _our_drain_began(node: FleetNode) -> Optional[float]:
-    if not node.out:
-        return None
-    if node.report and node.report.out_since:
-        return node.report.out_since
-    return node.since if node.status == "fail" else None

@@ -95,6 +95,10 @@ def handle_failed_job(
         **details,
     }
     detail["state"] = job and job.state
+    if verdict.proven:
+        detail |= job_rules.account_detail(hook_job.account or (job.account if job else ""))
+    if watched and watched.fault and watched.fault.fatal:
+        detail["under_fault"] = True  # so this verdict replaces the loss that the notice gave
     detail["fault_time"] = verdict.event and verdict.event.time
     context.record(
         context.event(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Optional
 
 from slurm_gpuhealth.hooks.job_output import append_lines
-from slurm_gpuhealth.hooks.job_rules import why_not_requeue_running
+from slurm_gpuhealth.hooks.job_rules import account_detail, why_not_requeue_running
 from slurm_gpuhealth.hooks.requeue import names_of, output_paths, requeue_attempt
 from slurm_gpuhealth.model.clock import MINUTE, within
 from slurm_gpuhealth.model.finding import Category, Finding
@@ -138,7 +138,7 @@ def _report_fault(
         snapshot,
         job=job.id,
         uid=job.uid,
-        detail=lost if notice.fatal else {},
+        detail=lost | account_detail(job.account) if notice.fatal else {},
     )
     drain = context.state.drain_record()
     named = drain and drain.alert_sent and drain.findings[0].gpu in (None, notice.gpu)

@@ -9,12 +9,13 @@ from slurm_gpuhealth.model.event import Event
 from slurm_gpuhealth.model.finding import Finding
 from slurm_gpuhealth.model.job import HookJob
 from slurm_gpuhealth.model.slurm import Job
-from slurm_gpuhealth.model.text import pluralize
+from slurm_gpuhealth.model.text import pluralize, shorten
 from slurm_gpuhealth.model.verdict import Signature, Verdict
 from slurm_gpuhealth.model.watch import Watched
 
 HISTORY_SECONDS = 7 * DAY  # the longest that any rule here looks back
 _TIMEOUTS_A_DAY = 3
+_MAX_ACCOUNT = 64  # without accounting, Slurm takes any text
 _LOST_LINKS = ("nvlink-down", "nvlink-peers", "peer-access", "rdma-down")
 ENDED_BY_OTHERS = ("CANCELLED", "TIMEOUT", "DEADLINE", "PREEMPTED")
 
@@ -72,6 +73,11 @@ def with_notices(
         return fault.verdict if cut_short else verdict
     unexplained = not verdict.drain and verdict.category in ("none", "unknown", "scheduler")
     return hang.verdict if hang and not hang.over and unexplained else verdict
+
+
+def account_detail(account: str) -> dict[str, str]:
+    """Return an event's detail for a refund. Every user can read it, so no other job has one."""
+    return {"account": shorten(account, _MAX_ACCOUNT)} if account else {}
 
 
 def with_slurms_exit(hook_job: HookJob, job: Job) -> HookJob:

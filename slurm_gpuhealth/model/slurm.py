@@ -83,6 +83,7 @@ class Job(NamedTuple):
     fixed_paths: tuple[str, ...] = ()  # of stdout and stderr, those named for no one job or task
     # The attempts after which we requeued it. None if the site's own AdminComment leaves no room.
     requeued_attempts: Optional[tuple[int, ...]] = ()
+    account: str = ""
 
     @property
     def is_our_test(self) -> bool:

@@ -167,7 +167,8 @@ def _record_would_drain(context: Context, faults: Sequence[Finding], snapshot: S
     if not any(
         (event.detail.get("check"), event.gpu) == (first.check, first.gpu) for event in past
     ):
-        reason, detail = reason_for(faults), {"check": first.check}
+        transient = all(fault.transient for fault in faults)
+        reason, detail = reason_for(faults), {"check": first.check, "transient": transient}
         context.record(
             context.event("action", "would-drain", reason, first.gpu, snapshot, detail=detail)
         )

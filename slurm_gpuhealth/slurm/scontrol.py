@@ -18,7 +18,7 @@ _PREFERENCES = ("SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_BITSTR_LEN", "S
 _JOB_FIELDS = (
     "JobID ArrayJobID ArrayTaskID Name UserName UserID State Reason exit_code BatchFlag Requeue "
     "RestartCnt NodeList BatchHost OverSubscribe StdOut StdErr WorkDir StartTime EndTime "
-    "TimeUsed PreemptTime DerivedEC HetJobID admin_comment"
+    "TimeUsed PreemptTime DerivedEC HetJobID admin_comment Account"
 )
 _LEADERS_FIELDS = ("stdout", "stderr", "fixed_paths", "requeue_allowed", "requeued_attempts")
 _PROLOG_HOLDS = ("launch failed requeued held", "job requeued in held state")
@@ -255,6 +255,7 @@ def _job(fields: dict[str, str]) -> Job:
         derived_signal=derived_signal,
         het_leader=number(fields["HetJobID"]) or None,
         requeued_attempts=_requeued_attempts(given("admin_comment")),
+        account=given("Account"),
     )
     has_run_time = fields["TimeUsed"] != "0:00"
     return answers.with_real_state(

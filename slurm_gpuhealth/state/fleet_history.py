@@ -27,9 +27,9 @@ _SUFFIX = ".jsonl"
 _LATEST_TIME = 10**11  # still a printable date
 # Of an event's detail. The rest may hold a job's output or a kernel line.
 _PUBLIC_DETAIL = frozenset(
-    """advice attempt category check effect exit_code failed_gpus fault_time gpus gpus_lost jobs
-    level node_count out_seconds points_here proven severity started_at state suspect waited_for
-    xids""".split()  # noqa: SIM905
+    """account advice attempt category check effect exit_code failed_gpus fault_time gpus
+    gpus_lost jobs level node_count out_seconds points_here proven severity started_at state suspect
+    transient under_fault waited_for xids""".split()  # noqa: SIM905
 )
 
 
@@ -40,10 +40,10 @@ class NodeHistory(NamedTuple):
 
 
 def part_of(event: Event) -> Part:
+    if event.kind == "fault" or any(map(event.detail.get, ("proven", "gpus_lost", "under_fault"))):
+        return "faults"
     if event.kind == "job" and event.name == "none":
         return "other"
-    if event.kind == "fault" or event.detail.get("proven") or event.detail.get("gpus_lost"):
-        return "faults"
     if event.kind == "job" or (event.kind == "action" and event.job is not None):
         return "jobs"
     routine = event.kind not in ("action", "dcgm", "boot") or event.name.startswith("thermal-")
@@ -98,6 +98,12 @@ def read_all(
             events += found
         if starts:
             yield NodeHistory(node, min(starts), sorted(events, key=lambda event: event.time))
+
+
+def last_written(directory: str, node: str) -> float:
+    """Return when the node last added to its history."""
+    paths = (os.path.join(directory, FOLDER, f"{node}.{part}{_SUFFIX}") for part in PARTS)
+    return max((os.lstat(path).st_mtime for path in paths if os.path.lexists(path)), default=0)
 
 
 def _public(event: Event) -> dict[str, Any]:
