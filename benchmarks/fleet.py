@@ -1,6 +1,8 @@
 """The fleet's views over 10,000 nodes, and what a node pays to write its report."""
 
 import os
+import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -11,8 +13,8 @@ from pathlib import Path
 from benchmarks.hooks import FLOOR, add_a_year, healthy_node, timed
 from slurm_gpuhealth.demo.simulation import BIG_JOB
 from slurm_gpuhealth.model.clock import DAY
-from slurm_gpuhealth.model.event import UtilizationSample
-from slurm_gpuhealth.state import spool
+from slurm_gpuhealth.model.event import Event, UtilizationSample
+from slurm_gpuhealth.state import fleet_history, spool
 from slurm_gpuhealth.state.files import State
 from tests.support.machine import BIN
 
@@ -47,8 +49,8 @@ NodeName=gpu{0:05} Arch=x86_64 CoresPerSocket=56
 """
 
 
-def run(*argv):
-    """Run a command, and return its seconds and peak memory in MB."""
+def run(*argv, cpu=False):
+    """Run a command, and return its seconds, or those of CPU, and its peak memory in MB."""
     began = time.perf_counter()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = subprocess.Popen(argv, env={**os.environ, "SLURM_CONF": os.devnull}, **quiet)
@@ -56,7 +58,8 @@ def run(*argv):
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise SystemExit(f"{argv}: exit status {process.returncode}")
-    return time.perf_counter() - began, usage.ru_maxrss / 1024
+    seconds = usage.ru_utime + usage.ru_stime if cpu else time.perf_counter() - began
+    return seconds, usage.ru_maxrss / 1024
 
 
 def views(folder):
@@ -89,7 +92,47 @@ def views(folder):
     for words in (("job", str(BIG_JOB)), ("lemons",), ("inventory",)):
         seconds, memory = run(*command(10_000, *words))
         rows.append((f"{words[0]}, 10,000 nodes", f"{seconds:.1f} s, {memory:.0f} MB", "-"))
-    return rows
+    return rows + a_year_of_stats(f"{folder}/10000")
+
+
+def a_year_of_stats(root):
+    """Add a year to the simulated fleet's histories, and then take them away."""
+    now, rng, folder = time.time(), random.Random(1), f"{root}/reports"
+    shutil.rmtree(f"{folder}/{fleet_history.FOLDER}")
+    for number in range(1, 10_001):
+        fleet_history.append(folder, f"gpu{number:05}", list(a_year(rng, now)), now - 365 * DAY)
+    command = (GPUHEALTH, "--config", f"{root}/gpuhealth.toml", "stats", "--since=365d", "--json")
+    figures = {"a year of 10,000 nodes": run(*command, cpu=True)}
+    shutil.rmtree(f"{folder}/{fleet_history.FOLDER}")
+    figures["their reports alone"] = run(*command, cpu=True)
+    return [
+        (f"stats: CPU time for {what}", f"{seconds:.1f} s, {memory:.0f} MB", "30 s, 500 MB")
+        for what, (seconds, memory) in figures.items()
+    ]
+
+
+def a_year(rng, now):
+    """Yield 122 events: 52 diagnostics, 15 boots, and 5 faults that each end a job."""
+
+    def moments(count):
+        return (now - rng.uniform(1, 365) * DAY for _ in range(count))
+
+    yield from (Event(at, "dcgm", "pass", "passed", detail={"level": 2}) for at in moments(52))
+    yield from (Event(at, "boot", "clean", "a clean shutdown") for at in moments(15))
+    reason = "gpuhealth: xid-79 GPU3 fell off the bus; reboot the node"
+    gpu = {"gpu": 3, "gpu_uuid": f"GPU-{rng.getrandbits(128):x}", "slot": "0000:48:00.0"}
+    for at in moments(5):
+        yield Event(at, "fault", "xid-79", "fell off the bus", **gpu)
+        for step, name in enumerate(("drain", "evidence", "reset", "reboot", "needs-person"), 1):
+            yield Event(at + step, "action", name, reason, **gpu)
+        job = {"job": rng.randrange(10**7), "uid": rng.randrange(1000, 1500)}
+        facts = {"started_at": at - 9000, "attempt": 1, "account": f"a{rng.randrange(100)}"}
+        yield Event(at + 6, "action", "job-fault", reason, **job, detail=facts | {"gpus_lost": 64})
+        facts |= {"proven": True, "node_count": 8, "gpus": list(range(8)), "advice": reason}
+        yield Event(at + 7, "job", "gpu_hardware", "fell off the bus", **job, detail=facts)
+        yield Event(at + 900, "boot", "clean", "a clean shutdown")
+        yield Event(at + 1800, "dcgm", "pass", "passed", detail={"level": 2})
+        yield Event(at + 1801, "action", "resume", "back", detail={"out_seconds": 1801})
 
 
 def writing(folder):

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple, Optional
 from slurm_gpuhealth.export.report_past import loss_of
 from slurm_gpuhealth.fleet.losses import Run
 from slurm_gpuhealth.model.clock import DAY, HOUR, MINUTE
-from slurm_gpuhealth.model.codec import decode
 from slurm_gpuhealth.model.event import Event
 from slurm_gpuhealth.model.finding import DIAGNOSING, check_of, step_of
 from slurm_gpuhealth.model.report import FleetNode, Loss, Report
@@ -62,22 +61,9 @@ class _Episode(NamedTuple):
     drain: Optional[Drain] = None
 
 
-class _Detail(NamedTuple):
-    """What is used of an event's detail, to check its types."""
-
-    out_seconds: float = 0
-    started_at: Optional[float] = None
-    gpus_lost: int = 0
-    gpus: tuple[int, ...] = ()
-    node_count: Optional[int] = None
-    attempt: Optional[int] = None
-    account: Optional[str] = None
-
-
 def past_of_history(
     node: FleetNode, events: Sequence[Event], still_open: Optional[Loss], gpus: int
 ) -> NodePast:
-    """Raise ValueError if an event's detail has the wrong type."""
     signs, drains = [], []
     runs: dict[tuple[int, Optional[float]], Run] = {}
     for event in events:
@@ -87,18 +73,17 @@ def past_of_history(
             if not event.detail.get("transient"):
                 signs.append(_sign(event.time, _ACTIONS[event.name], event.message))
         elif event.kind == "job" or event.name in ("resume", "job-fault"):
-            detail = decode(_Detail, event.detail)
-            loss = loss_of(event, gpus)
+            detail, loss = event.detail, loss_of(event, gpus)
             if event.job is None:
                 drains += [loss] if loss else []
                 continue
-            key = (event.job, detail.started_at)
+            key = (event.job, detail.get("started_at"))
             if event.kind == "job":
                 runs.pop(key, None)  # the verdict replaces the notice to a running job
-            if event.detail.get("proven") or detail.gpus_lost:
+            if detail.get("proven") or detail.get("gpus_lost"):
                 start, end, held, _ = loss or Loss(event.time, event.time, 0)
                 cause = event.name if event.kind == "job" else UNKNOWN
-                facts = (detail.attempt, event.uid, detail.account or None, node.name, cause)
+                facts = (detail.get("attempt"), event.uid, detail.get("account"), node.name, cause)
                 runs[key] = Run(start, end, held, event.job, *facts)
     return _past(node, signs, drains, still_open, runs.values())
 

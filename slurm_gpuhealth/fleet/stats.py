@@ -144,10 +144,7 @@ class _Reader:
     def _histories(self, nodes: Optional[Sequence[str]]) -> Iterator[Union[_Member, Skipped]]:
         directory = self._config.paths.fleet
         for found in fleet_history.read_all(directory, nodes, ("faults",)) if directory else ():
-            try:
-                yield found if isinstance(found, Skipped) else self._member(found)
-            except ValueError as error:
-                yield Skipped(f"the history of {found[0]}", str(error))
+            yield found if isinstance(found, Skipped) else self._member(found)
 
     def _member(self, history: NodeHistory) -> _Member:
         node = self._nodes.get(history.node) or FleetNode(history.node, "stale")

@@ -25,6 +25,7 @@ PARTS: tuple[Part, ...] = get_args(Part)
 
 _SUFFIX = ".jsonl"
 _LATEST_TIME = 10**11  # still a printable date
+_AMOUNTS = ("attempt", "gpus_lost", "node_count", "out_seconds", "started_at")
 # Of an event's detail. The rest may hold a job's output or a kernel line.
 _PUBLIC_DETAIL = frozenset(
     """account advice attempt category check effect exit_code failed_gpus fault_time gpus
@@ -151,5 +152,18 @@ def _events(lines: Iterable[bytes]) -> Iterator[Event]:
             event = decode(Event, json.loads(line))
         except (ValueError, RecursionError):
             continue
-        if 0 <= event.time < _LATEST_TIME:
+        if 0 <= event.time < _LATEST_TIME and _can_be_added_up(event):
             yield event
+
+
+def _can_be_added_up(event: Event) -> bool:
+    """Return whether the details from which losses are worked out have their types."""
+    detail = event.detail
+    if not detail or event.kind not in ("job", "action"):
+        return True
+    amounts = (detail.get(key) or 0 for key in _AMOUNTS)
+    return (
+        all(type(amount) in (int, float) and 0 <= amount < _LATEST_TIME for amount in amounts)
+        and isinstance(detail.get("gpus") or [], list)
+        and isinstance(detail.get("account") or "", str)
+    )

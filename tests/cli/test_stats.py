@@ -6,6 +6,7 @@ import json
 import os
 import time
 from datetime import datetime
+from itertools import chain
 
 import pytest
 from click.testing import CliRunner
@@ -51,13 +52,13 @@ class Planted:
         self.states = {}
 
     def node(self, name, *events, joined=JUNE - 100 * DAY, state="IDLE", at=None, **changes):
-        fleet_history.append(str(self.folder), name, sum(events, []), joined)
+        fleet_history.append(str(self.folder), name, list(chain(*events)), joined)
         own = report(name, at=at or time.time(), **changes)
         reports.write(str(self.folder), name, reports.encode_report(own))
         self.states |= {name: state} if state else {}
 
     def run(self, *words, status=0):
-        nodes = (f"NodeName={n} \n   State={s}\n   BootTime=1\n\n" for n, s in self.states.items())
+        nodes = (f"NodeName={n} \n   BootTime=1\n   State={s}\n\n" for n, s in self.states.items())
         self.slurm.write_text(f"#!/bin/sh\nprintf '{''.join(nodes)}'\n")
         self.slurm.chmod(0o755)
         words = ["--config", str(self.config), "stats", *words]

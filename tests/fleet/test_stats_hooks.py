@@ -1,5 +1,6 @@
 """The figures of what the real hooks record, on the in-memory Slurm. A node has four GPUs."""
 
+import os
 import shutil
 import time
 
@@ -77,7 +78,11 @@ def test_a_day_on_two_nodes(site):
     site.slurm.finish_job(job.id, status=1)
     for node in (one, two):
         node.epilog(job.id)
-    site.wait(1)
+    site.wait(0.5)
+    site.slurm.admin_resume("n1")  # which forgives GPU1 alone
+    site.check(one)
+    assert "GPU2" in one.in_slurm.reason
+    site.wait(0.5)
     site.repair(one)
     site.wait(2)
     site.repair(two)
@@ -109,7 +114,8 @@ def test_a_day_on_two_nodes(site):
     config = load_settings(str(one.config_file))
     from_reports = fleet_stats(config, ["n1", "n2"], site.start)
     assert from_reports.total == pytest.approx(found.total, 0.001)
-    assert (from_reports.by_user, list(from_reports.by_account)) == (found.by_user, [None])
+    assert from_reports.by_user == {os.getuid(): (1, near(24))}
+    assert list(from_reports.by_account) == [None]
     assert from_reports.caveats[0].startswith("n[1-2]: no history")
 
 

@@ -450,8 +450,8 @@ def test_a_user_forges_no_field(slurm, cluster):
     directory.mkdir(exist_ok=True)
     directory.chmod(0o777)
     options = ["-J", FORGERY, f"--comment={FORGERY}", "-D", directory, "-o", FORGERY]
-    job = slurm.job(start(cluster, *options, "--no-requeue", "-w", "n2", user=USER))
-    assert (job.name, job.work_dir) == (FORGERY, str(directory))
+    job = slurm.job(start(cluster, *options, "-A", "a b", "--no-requeue", "-w", "n2", user=USER))
+    assert (job.name, job.work_dir, job.account) == (FORGERY, str(directory), "a b")
     assert (job.user, job.uid) == (USER, pwd.getpwnam(USER).pw_uid)
     assert (job.batch, job.requeue_allowed, job.array_task) == (True, False, None)
     assert job.nodes == ("n2",)

@@ -25,6 +25,10 @@ def test_an_unknown_user_is_not_root():
     assert hook_job({"SLURM_JOB_ID": "7", "SLURM_JOB_UID": "0"}).uid == 0
 
 
+def test_the_account():
+    assert hook_job({"SLURM_JOB_ID": "7", "SLURM_JOB_ACCOUNT": "vision"}).account == "vision"
+
+
 def test_mig_instances():
     environ = {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "9,2", "CUDA_VISIBLE_DEVICES": "MIG-ab,2"}
     job = hook_job(environ)
