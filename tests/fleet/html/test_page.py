@@ -404,7 +404,10 @@ def test_foreign_text_stays_text(browser, tmp_path):
         temperatures=(TemperaturePoint(0, 10**9), TemperaturePoint(NOW, 70)),
     )
     node = FleetNode(text, "fail", text + "x" * 100_000, text, text, True, NOW, report)
-    path = saved(tmp_path, Fleet((node,), NOW, (Skipped(text, text),), (text,)), {text: (text,)})
+    fleet = Fleet((node,), NOW, (Skipped(text, text),), (text,))
+    browser.open(saved(tmp_path, fleet, {}, [text]))
+    assert MARKUP in browser.text("#partial")
+    path = saved(tmp_path, fleet, {text: (text,)})
     assert path.stat().st_size < 60_000
     browser.open(path)
     browser.click("#attention a")
