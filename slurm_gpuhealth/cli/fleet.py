@@ -63,7 +63,7 @@ def report(
     """Write the fleet's health as one self-contained HTML page.
 
     It shows a map of the nodes by block, what needs attention, faults over time and by cause,
-    and lemons. A click on a node shows its findings, GPUs and timeline. With -w, the page says
+    lemons, and the figures of stats. A click on a node shows its details. With -w, the page says
     that it is partial, and blocks and lemons are still judged with the whole fleet.
 
     \b

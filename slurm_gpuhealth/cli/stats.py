@@ -33,14 +33,21 @@ from slurm_gpuhealth.fleet.run_length import (
     usual_sizes,
 )
 from slurm_gpuhealth.fleet.stats import Figures, JobsLost, Stats, fleet_stats
-from slurm_gpuhealth.model.clock import DAY, HOUR, MINUTE
+from slurm_gpuhealth.fleet.stats_text import (
+    RUN_LENGTH_HEADINGS,
+    format_figure,
+    format_hours,
+    run_length_basis,
+    run_length_row,
+    total_rows,
+)
+from slurm_gpuhealth.model.clock import DAY, MINUTE
 from slurm_gpuhealth.model.text import pluralize, printable
 
 Row = dict[str, Any]
 
 _DEFAULT_DAYS = 30
 _MOST_LISTED = 10
-_FEW_FAULTS = 10
 _COLUMNS = {
     "cause": ("cause", *Figures._fields),
     "user": ("user", "uid", *JobsLost._fields),
@@ -199,7 +206,7 @@ def _show(
     total = found.total
     click.echo(
         f"{format_time(found.since)} to {format_time(found.until)}:"
-        f" {pluralize(found.node_count, 'node')}, {_number(total.node_days)} node-days"
+        f" {pluralize(found.node_count, 'node')}, {format_figure(total.node_days)} node-days"
     )
     if not total.node_days:
         click.echo("No node was reporting then.")
@@ -208,35 +215,11 @@ def _show(
         _show_table(found, by)
         return
     click.echo()
-    print_table((), _totals(total))
+    print_table((), total_rows(total))
     for name in ("cause", "account", "user"):
         _show_table(found, name, _MOST_LISTED)
-    basis = "At this rate" if total.faults else "With no fault, these are lower bounds (95%)"
-    if 0 < total.faults < _FEW_FAULTS:
-        basis = f"Roughly, from only {pluralize(total.faults, 'fault')}"
-    click.echo(
-        f"\n{basis}, if a checkpoint takes {_length(save / HOUR)}"
-        f" and a restart {_length(restart / HOUR)}:"
-    )
-    print_table(
-        ("Job's nodes", "Runs for", "Checkpoint every", "Useful time"),
-        ([f"{n:,}", _length(runs), _length(each), f"{use:.1%}"] for n, runs, each, use in lengths),
-    )
-
-
-def _totals(total: Figures) -> list[list[str]]:
-    repairs = f"{_length(total.mttr_hours)}, over {pluralize(total.repairs, 'repair')}"
-    still_out = f"; {total.unrepaired:,} still out" if total.unrepaired else ""
-    rate = _number(total.faults_per_1000_node_days)
-    parts = f"{total.gpu_hours_drained:,.1f} drained, {total.gpu_hours_in_jobs:,.1f} in failed jobs"
-    return [
-        ["Availability", f"{total.availability:.3%}"],
-        ["Faults", f"{total.faults:,}, or {rate} per 1,000 node-days"],
-        ["MTBF of a node", _length(total.mtbf_hours)],
-        ["Time to repair", (repairs if total.repairs else "-") + still_out],
-        ["Jobs interrupted", f"{total.jobs_interrupted:,}"],
-        ["GPU-hours lost", f"{total.gpu_hours_lost:,.1f} ({parts})"],
-    ]
+    click.echo(f"\n{run_length_basis(total.faults, save, restart)}:")
+    print_table(RUN_LENGTH_HEADINGS, map(run_length_row, lengths))
 
 
 def _show_table(found: Stats, by: str, most: Optional[int] = None) -> None:
@@ -245,26 +228,10 @@ def _show_table(found: Stats, by: str, most: Optional[int] = None) -> None:
         return
     click.echo()
     columns = [name for name in _COLUMNS[by] if name in _HEADINGS]
-    forms = {"mttr_hours": _length, "end": format_time, "job": str}
+    forms = {"mttr_hours": format_hours, "end": format_time, "job": str}
     print_table(
         [_HEADINGS[name] for name in columns],
-        ([forms.get(name, _number)(row[name]) for name in columns] for row in rows[:most]),
+        ([forms.get(name, format_figure)(row[name]) for name in columns] for row in rows[:most]),
     )
     if most and len(rows) > most:
         click.echo(f"{len(rows) - most} more; --by {by} lists all.")
-
-
-def _number(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.1f}" if value >= 10 else f"{value:.2f}"
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
-
-
-def _length(hours: Any) -> str:
-    if hours is None:
-        return "-"
-    seconds = hours * HOUR
-    for size, unit in ((DAY, "days"), (HOUR, "h"), (MINUTE, "min")):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.1f}".removesuffix(".0") + f" {unit}"
-    return f"{seconds:.0f} s"

@@ -15,13 +15,16 @@ from markupsafe import Markup, escape
 from slurm_gpuhealth import __version__
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.export import report_past
+from slurm_gpuhealth.fleet import stats_text
 from slurm_gpuhealth.fleet.blocks import block_health
 from slurm_gpuhealth.fleet.html.charts import charts
 from slurm_gpuhealth.fleet.html.details import lemon_nodes, out_since, pack
 from slurm_gpuhealth.fleet.incidents import incidents
 from slurm_gpuhealth.fleet.lemons import find_lemons
 from slurm_gpuhealth.fleet.load import SILENT, blocks_of, load_fleet
-from slurm_gpuhealth.fleet.status import grouped, lost_hours
+from slurm_gpuhealth.fleet.run_length import run_length, usual_sizes
+from slurm_gpuhealth.fleet.stats import Stats, fleet_stats
+from slurm_gpuhealth.fleet.status import grouped
 from slurm_gpuhealth.model.clock import DAY, HOUR
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.report import Fleet, FleetNode
@@ -67,23 +70,31 @@ def make_page(
         check_output(output)
     # Blocks, incidents and lemons depend on the other nodes too.
     fleet = load_fleet(config, nodes if live else None, live)
-    page = render(fleet, blocks_of(config, fleet), since, nodes)
+    part, stats = _part_of(fleet, nodes), None
+    since = max(since, report_past.window_start(fleet.time))
+    if any(node.report for node in part.nodes):
+        stats = fleet_stats(config, nodes, since, fleet=part)
+        part = part._replace(skipped=stats.skipped, notes=stats.notes)  # those of histories too
+    page = render(fleet, blocks_of(config, fleet), since, nodes, stats)
     try:
         if output is not None:
             write_atomically(output, page)
     except OSError as error:
         raise GpuHealthError(f"{output}: {error.strerror}") from None
-    return _part_of(fleet, nodes), page
+    return part, page
 
 
 def render(
-    whole: Fleet, blocks: Blocks, since: float, chosen: Optional[Sequence[str]] = None
+    whole: Fleet,
+    blocks: Blocks,
+    since: float,
+    chosen: Optional[Sequence[str]] = None,
+    stats: Optional[Stats] = None,
 ) -> bytes:
     """Render the page of the chosen nodes, or of all.
 
     The map, the tables and the charts are plain HTML, for viewers that run no script.
     """
-    since = max(since, report_past.window_start(whole.time))
     fleet = _part_of(whole, chosen)
     areas = _areas(fleet, whole, blocks, chosen is not None)
     in_order = [node for area in areas for node in area.nodes]
@@ -121,7 +132,8 @@ def render(
             block_states=Counter(area.state for area in areas if area.state),
             groups=table(groups, lambda group: [node.name for node in group.nodes]),
             incidents=table(wide, lambda incident: incident.nodes),
-            lost=lost_hours(fleet, since),
+            sources=stats or fleet,
+            stats=stats,
             charts=charts(fleet.nodes, since, fleet.time),
             lemons=table(lemons, lemon_nodes),
             style=Markup(style),
@@ -180,12 +192,14 @@ def _environment() -> Environment:
     environment.filters.update(
         pluralize=pluralize,
         node_set=lambda nodes: escape(fold(node.name for node in nodes)),  # never shortened
+        full=lambda text: escape(printable(text)),
         out_since=out_since,
         quoted=lambda name: Markup(quote(printable(name), safe="")),
         time=lambda moment, form="%b %d, %H:%M": time.strftime(form, time.localtime(moment)),
         whole=lambda number: f"{number:,.0f}",
         percent=lambda number: f"{number:.2f}%",
     )
+    environment.globals.update(words=stats_text, run_length=run_length, usual_sizes=usual_sizes)
     return environment
 
 

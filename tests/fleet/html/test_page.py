@@ -248,6 +248,29 @@ def test_tables_and_the_map_say_which_nodes_are_out(demo, config):
 
 
 @needs_browser
+def test_the_figures_are_those_of_stats(demo, config):
+    figures = json.loads(cli(config, "stats", "--json").stdout)
+    totals, causes, lengths = each_of(
+        demo, "#stats table", "[...e.rows].map(row => [...row.cells].map(cell => cell.innerText))"
+    )
+    first = {name: float(re.match("[\\d,.]+", text)[0].replace(",", "")) for name, text in totals}
+    assert first == {  # the open drains have grown since the page was written
+        "Availability": pytest.approx(100 * figures["availability"], abs=0.01),
+        "Faults": figures["faults"],
+        "MTBF of a node": pytest.approx(figures["mtbf_hours"] / 24, abs=0.2),
+        "Time to repair": pytest.approx(figures["mttr_hours"] * 60, abs=0.1),
+        "Jobs interrupted": figures["jobs_interrupted"],
+        "GPU-hours lost": pytest.approx(figures["gpu_hours_lost"], rel=0.01),
+    }
+    assert {name: int(faults) for name, faults, *_ in causes[1:]} == {
+        row["cause"]: row["faults"] for row in figures["by_cause"]
+    }
+    assert lengths[-1][:2] == ["256", f"{figures['run_lengths'][-1]['mtbf_hours']:.1f} h"]
+    assert "gpu031: silent" in demo.text("#stats")
+    assert figures["by_account"][0]["account"] not in demo.value("document.body.textContent")
+
+
+@needs_browser
 def test_the_gpu_to_send_back_is_marked_where_it_is_today(demo):
     show_node(demo, "gpu029")
     assert marked_gpus(demo) == [["5", "send back (RMA)"]]
@@ -298,7 +321,7 @@ def test_no_advice_is_off_the_screen_at_any_width(demo):
     for width in (320, 380, 800, 1130):
         size = {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": False}
         demo.call("Emulation.setDeviceMetricsOverride", **size)
-        parts = each_of(demo, "html, .scroll, td.text, #about", f"({hidden}) && e.innerText")
+        parts = each_of(demo, "html, .card, .scroll, td.text, #about", f"({hidden}) && e.innerText")
         assert set(parts) == {False}, width
 
 
@@ -341,6 +364,7 @@ def test_a_partial_report_says_so_and_judges_by_the_whole_fleet(browser, config,
         "In no block",
     ]
     assert "send it back" in browser.text("#lemons") and "gpu058" not in browser.text("#lemons")
+    assert "30 days, 150.0 node-days" in browser.text("#stats")  # of the five that exist
     assert set(each_of(browser, "#lemons a", "e.textContent")) == {"gpu029"}
 
 
@@ -425,7 +449,7 @@ def test_a_fleet_of_no_nodes_and_one_that_only_slurm_knows(browser, tmp_path):
     assert browser.text("h1") == "No node is known" and browser.errors == []
     browser.open(saved(tmp_path, Fleet((FleetNode("n1", "ok"),), NOW), {}), "#node=n1")
     assert "No readings." in browser.text("#about")
-    assert "Not known" in browser.text("#lemons")
+    assert "Not known" in browser.text("#lemons") and "Not known" in browser.text("#stats")
 
 
 @needs_browser
@@ -461,6 +485,13 @@ def test_the_command_names_a_torn_report_and_shows_the_rest(tmp_path):
     done = cli(config, "report", "--output=-", "-w", "gpu[001-003]")
     assert done.returncode == 0 and "gpu002.json: torn" in done.stdout
     assert done.stdout.count('tabindex="-1"') == 3 and 'aria-label="gpu002 stale"' in done.stdout
+
+
+def test_the_figures_cover_the_pages_period_and_need_a_report(config):
+    page = cli(config, "report", "--output=-", "-w", "gpu001", "--since=2d").stdout
+    assert "2 days, 2.00 node-days" in page
+    done = cli(config, "report", "--output=-", "-w", "typo")
+    assert done.returncode == 0 and "node-days" not in done.stdout
 
 
 def test_a_part_of_a_healthy_block_is_healthy(config):
