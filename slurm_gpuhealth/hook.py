@@ -31,6 +31,7 @@ _DETACHED = {  # what the hooks leave running: each task's module and function
     "worker": ("recovery.worker", "work"),
     "publish": ("export.publish", "publish"),
     "requeue": ("hooks.requeue", "retry_requeues"),
+    "comment": ("hooks.job_comment", "comment_on_job"),
     "network-test": ("network.automatic", "run_after_timeout"),
     "idle-tests": ("hooks.idle_tests", "run_idle_tests"),
 }

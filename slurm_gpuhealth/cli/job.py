@@ -8,45 +8,36 @@ import click
 from slurm_gpuhealth.cli.options import Parsed, fleet_options, settings
 from slurm_gpuhealth.cli.render import format_time, print_json, print_table, report_missing
 from slurm_gpuhealth.fleet.culprit import Run
-from slurm_gpuhealth.fleet.job import TimelineEntry, job_summary
+from slurm_gpuhealth.fleet.job import Task, TimelineEntry, job_summary
+from slurm_gpuhealth.fleet.job_text import headline, particulars
 from slurm_gpuhealth.model.finding import PREFIX
 from slurm_gpuhealth.model.report import Fleet
+from slurm_gpuhealth.model.slurm import JobId
 from slurm_gpuhealth.model.text import pluralize, printable
 from slurm_gpuhealth.slurm.hostlist import fold
 
-_BASES = {
-    "fault": "failed first",
-    "silence": "is the likely cause",
-    "dumps": "held up the other ranks, by PyTorch's dumps",
-    "output": "is named by the job's output, though the node itself shows no fault",
-}
-
-
-def _job_id(text: str) -> int:
-    number = str(text).partition(".")[0]  # a step's id will do
-    if not (number.isascii() and number.isdecimal() and len(number) < 11 and int(number)):
-        raise ValueError("give a job's number; for an array task, its JobIDRaw from sacct")
-    return int(number)
-
 
 @click.command()
-@click.argument("job_id", metavar="ID", type=Parsed(_job_id))
+@click.argument("job_id", metavar="ID", type=Parsed(JobId.parse))
 @fleet_options
-def job(job_id: int, nodes: Optional[Sequence[str]], live: bool, as_json: bool) -> None:
+def job(job_id: JobId, nodes: Optional[Sequence[str]], live: bool, as_json: bool) -> None:
     """Name the node that failed a job first, from the verdicts of all its nodes.
 
-    Any user can run it, for any job. It shows no job's name, user or output.
+    ID is 8, an array's task 8_1, or a heterogeneous job's component 8+1. An array's own id lists
+    its tasks. Any user can run it, for any job. It shows no job's name, user or output.
 
     \b
     Examples:
       gpuhealth job 4242
+      gpuhealth job 4300_17
       gpuhealth job 4242 --live -w gpu[001-064] --json
     """
     summary = job_summary(settings(), job_id, nodes, live)
     missing = report_missing(summary.fleet)
     if as_json:
         document = {
-            "job": job_id,
+            "job": summary.id,
+            "id": str(summary.name),
             "state": summary.state,
             **_document(summary.decisive),
             "hang": next(
@@ -54,20 +45,27 @@ def job(job_id: int, nodes: Optional[Sequence[str]], live: bool, as_json: bool) 
             ),
             "stragglers": [straggler._asdict() for straggler in summary.stragglers],
             "attempts": [_document(run) for run in summary.runs],
+            "tasks": [
+                {"job": task.id, "id": str(task.name), **_document(task.run)}
+                for task in summary.tasks
+            ],
             "timeline": [entry._asdict() for entry in summary.timeline],
         }
         print_json(document | missing)
         return
+    if summary.tasks:
+        click.echo("\n  ".join(map(printable, _array_lines(job_id, summary.tasks))) + "\n")
     for run in summary.runs:
         attempt = f", attempt {run.attempt}" if len(summary.runs) > 1 or run.attempt > 1 else ""
-        head, *rest = _sentences(run)
+        rest = list(particulars(run))
         if any(outcome.role == "running" for outcome in run.outcomes):
             rest += _troubles(run, summary.timeline)
         if run.culprit and run.basis == "dumps":
             rest.insert(0, _state_of(run.culprit.node, summary.fleet))
         if run is summary.runs[-1]:
             rest += [f"{node} is a straggler: {how}." for _, node, how in summary.stragglers]
-        lines = [f"Job {job_id}{attempt}, on {pluralize(run.node_count, 'node')}: {head}", *rest]
+        title = f"Job {summary.name}{attempt}, on {pluralize(run.node_count, 'node')}"
+        lines = [f"{title}: {headline(run)}", *rest]
         click.echo("\n  ".join(map(printable, lines)) + "\n")
     rows = ([format_time(at), fold(names), *words] for at, names, *words in summary.timeline)
     print_table(("Time", "Nodes", "What", "Message"), rows)
@@ -102,23 +100,12 @@ def _troubles(run: Run, timeline: Sequence[TimelineEntry]) -> list[str]:
     ]
 
 
-def _sentences(run: Run) -> list[str]:
-    culprit = run.culprit
-    followers = [outcome.node for outcome in run.outcomes if outcome.role == "followed"]
-    if culprit and run.basis:
-        gpu = "" if culprit.gpu is None else f" GPU{culprit.gpu}"
-        lines = [f"{culprit.node}{gpu} {_BASES[run.basis]}: {run.cause}"]
-    elif run.category != "none":
-        lines = [f"no node is to blame: {run.category}, {run.cause}"]
-    elif any(outcome.role == "running" for outcome in run.outcomes):
-        lines = ["it was running at the nodes' last reports"]
-    else:
-        lines = ["no node saw it fail"]
-    if followers:
-        whose = "its" if len(followers) == 1 else "their"
-        lines.append(f"{fold(followers)} only followed, with no fault of {whose} own.")
-    if len(run.outcomes) < run.node_count:
-        lines.append(
-            f"No report covers the other {pluralize(run.node_count - len(run.outcomes), 'node')}."
-        )
-    return [*lines, run.advice] if run.advice else lines
+def _array_lines(array: JobId, tasks: Sequence[Task]) -> list[str]:
+    """Return a line for each verdict on the array's tasks, those that blame a node first."""
+    alike: dict[str, list[str]] = {}
+    for task in sorted(tasks, key=lambda task: (not task.run.basis, task.run.category == "none")):
+        alike.setdefault(headline(task.run), []).append(str(task.name))
+    return [
+        f"Array {array}: its nodes know of {pluralize(len(tasks), 'task')}.",
+        *(f"{fold(names)}: {words}" for words, names in alike.items()),
+    ]

@@ -14,7 +14,7 @@ from slurm_gpuhealth.cli.render import Styled, format_time, print_json, print_ta
 from slurm_gpuhealth.fleet.job import job_summary
 from slurm_gpuhealth.model.codec import encode
 from slurm_gpuhealth.model.errors import GpuHealthError
-from slurm_gpuhealth.model.slurm import UnknownJob
+from slurm_gpuhealth.model.slurm import JobId, UnknownJob
 from slurm_gpuhealth.model.text import pluralize, printable
 from slurm_gpuhealth.network import command, results
 from slurm_gpuhealth.network.jobs import interruptible
@@ -157,7 +157,7 @@ def _nodes_of(context: Context, job_id: int) -> Sequence[str]:
             f"job {job_id}: Slurm shows no nodes for it, and paths.fleet is not set; give them with"
             f" -w, from `sacct -XDj {job_id} -o nodelist%200`"
         )
-    run = job_summary(context.config, job_id, None, False).decisive
+    run = job_summary(context.config, JobId(job_id), None, False).decisive
     return [outcome.node for outcome in run.outcomes]
 
 

@@ -82,6 +82,8 @@ def check_values(config: Config) -> None:
             raise ShapeError(f"rates.{name}.hours: expected up to {_MAX_RATE_HOURS}, and not 0")
         if any(limit and limit < 0 for limit in rate):
             raise ShapeError(f"rates.{name}: expected limits of 0 or more")
+    if config.policy.admin_comment and not config.paths.fleet:
+        raise ShapeError("policy.admin_comment: needs paths.fleet, to join a job's verdicts")
     if config.recovery.repeat_faults == 1:
         raise ShapeError("recovery.repeat_faults: expected 2 or more, or 0 for no quarantine")
 

@@ -34,6 +34,7 @@ class Policy(NamedTuple):
     requeue: bool = True
     max_requeues: int = 3
     tell_owner: bool = True
+    admin_comment: bool = False
 
 
 class Limits(NamedTuple):

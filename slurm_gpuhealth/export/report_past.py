@@ -34,14 +34,15 @@ def with_events(
 ) -> tuple[Report, tuple[Week, ...]]:
     """Return the report and its weekly totals, with these events added."""
     accumulator = _ReportAccumulator(report, weeks)
-    for event in events:
-        if event.kind == "job" and event.job is not None:
-            accumulator.add_job(event)
-        elif event.kind == "fault" or (observing and accumulator.would_be_fault(event)):
-            accumulator.faults.append(accumulator.entry(event, event.name))
-        elif event.kind in ("action", "dcgm", "boot"):
-            accumulator.add_action(event)
+    accumulator.add(events, observing)
     return accumulator.result(window_start(now))
+
+
+def with_older_events(report: Report, events: Iterable[Event]) -> Report:
+    """Return the report with these faults, actions and jobs too, however many or old."""
+    accumulator = _ReportAccumulator(report, ())
+    accumulator.add(events, observing=False)
+    return accumulator.in_full()
 
 
 def loss_of(event: Event, node_gpus: int) -> Optional[Loss]:
@@ -66,6 +67,27 @@ class _ReportAccumulator:
         self._advice = dict(report.advice)
         self._weeks = {week.number: week for week in weeks}
         self._gpus = {gpu.gpu: gpu for gpu in report.gpus}
+
+    def add(self, events: Iterable[Event], observing: bool) -> None:
+        for event in events:
+            if event.kind == "job" and event.job is not None:
+                self.add_job(event)
+            elif event.kind == "fault" or (observing and self.would_be_fault(event)):
+                self.faults.append(self.entry(event, event.name))
+            elif event.kind in ("action", "dcgm", "boot"):
+                self.add_action(event)
+
+    def in_full(self) -> Report:
+        def once(entries: list[Entry]) -> tuple[Entry, ...]:
+            by_key = {entry[:3]: entry for entry in reversed(entries)}
+            return tuple(by_key[key] for key in sorted(by_key))
+
+        return self._report._replace(
+            faults=once(self.faults),
+            actions=once(self._actions),
+            jobs=tuple({job[:2]: job for job in self._jobs}.values()),
+            advice=self._advice,
+        )
 
     def would_be_fault(self, event: Event) -> bool:
         """Return whether enforce mode would record a fault; observe mode records none."""
@@ -95,7 +117,7 @@ class _ReportAccumulator:
             self._losses.append(loss._replace(start=start, end=end))
 
     def add_job(self, event: Event) -> None:
-        job, held = _job_end(event), event.detail.get("gpus") or ()
+        job, held = job_end(event), event.detail.get("gpus") or ()
         self._jobs.append(job)
         if event.detail.get("advice"):
             self._advice[job.cause] = event.detail["advice"]
@@ -135,7 +157,7 @@ class _ReportAccumulator:
         return report, weeks
 
 
-def _job_end(event: Event) -> JobEnd:
+def job_end(event: Event) -> JobEnd:
     detail = event.detail
     return JobEnd(
         id=event.job or 0,
@@ -151,6 +173,11 @@ def _job_end(event: Event) -> JobEnd:
         named=bool(detail.get("points_here")),
         fault_time=_rounded(detail.get("fault_time")),
         waited_for=bool(detail.get("waited_for")),
+        witnessed=detail.get("witnessed"),
+        own_fault=bool(detail.get("own_fault")),
+        array_id=detail.get("array_id"),
+        array_task=detail.get("array_task"),
+        het_leader=detail.get("het_leader"),
     )
 
 

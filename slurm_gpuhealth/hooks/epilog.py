@@ -72,7 +72,7 @@ def _after_gpu_job(
     in_slurm = None
     if found or job.failed or context.slurm_conf().run_in_job:
         job, in_slurm = _ask_slurm(context, job)
-    details = _job_details(job, record, health.snapshot)
+    details = _job_details(job, record, health.snapshot) | _other_ids(job, in_slurm)
     if found or (job.failed and not (in_slurm and in_slurm.is_our_test)):
         from slurm_gpuhealth.hooks.failed_job import handle_failed_job
 
@@ -125,6 +125,13 @@ def _record_without_prolog(
     return add_events(
         record, (event for event in events if affects_job(event, record, snapshot, alone))
     )
+
+
+def _other_ids(job: HookJob, in_slurm: "Optional[Job]") -> dict[str, Any]:
+    """Return what gives the job its id of the form 8_1 or 8+1, if it has one."""
+    if in_slurm and in_slurm.array_task is not None:
+        return {"array_id": in_slurm.array_id, "array_task": in_slurm.array_task}
+    return {"het_leader": job.het_leader} if job.het_leader else {}
 
 
 def _job_details(job: HookJob, record: JobRecord, snapshot: Snapshot) -> dict[str, Any]:

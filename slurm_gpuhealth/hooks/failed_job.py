@@ -92,6 +92,8 @@ def handle_failed_job(
             details = {**details, "culprit_ranks": verdict.culprit_ranks[:_MAX_STORED_RANKS]}
     detail = {key: getattr(verdict, key) for key in _STORED_VERDICT_FIELDS} | {
         "points_here": here,
+        "witnessed": job_rules.witnessed(verdict, job_record.events),
+        "own_fault": any(each.own_fault for each in signatures if each.id == verdict.signature),
         **details,
     }
     detail["state"] = job and job.state
@@ -131,6 +133,10 @@ def handle_failed_job(
         from slurm_gpuhealth.network.automatic import start_after_timeout
 
         done.append(start_after_timeout(context, hook_job))
+    comments = context.config.policy.admin_comment and not context.config.observing
+    if comments and verdict.category != "none":
+        # A job that was requeued while it ran has the next count in the environment.
+        context.start("comment", SLURM_JOB_RESTART_COUNT=str(hook_job.restarts))
     return "; ".join([f"ended: {verdict.category}, {verdict.cause}", *filter(None, done)])
 
 

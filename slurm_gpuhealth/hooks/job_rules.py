@@ -8,6 +8,7 @@ from slurm_gpuhealth.model.clock import DAY, within
 from slurm_gpuhealth.model.event import Event
 from slurm_gpuhealth.model.finding import Finding
 from slurm_gpuhealth.model.job import HookJob
+from slurm_gpuhealth.model.kernel import KernelEvent
 from slurm_gpuhealth.model.slurm import Job
 from slurm_gpuhealth.model.text import pluralize, shorten
 from slurm_gpuhealth.model.verdict import Signature, Verdict
@@ -117,6 +118,15 @@ def points_here(verdict: Verdict, job: HookJob, names: Sequence[str]) -> bool:
         return True
     host = (verdict.host or "").partition(".")[0].lower()
     return host in (name.partition(".")[0].lower() for name in names)
+
+
+def witnessed(verdict: Verdict, events: Sequence[KernelEvent]) -> bool:
+    """Return whether the node's own evidence shows the cause, even if that proves nothing."""
+    if verdict.signature:  # the output decided
+        logged = (event.category for event in events if event.effect != "note")
+        return verdict.suspect and verdict.category in logged
+    nodes_own = verdict.drain or verdict.category not in ("application", "out_of_memory")
+    return bool(verdict.event or verdict.finding) and nodes_own
 
 
 def wants_cuda_test(

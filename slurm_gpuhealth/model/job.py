@@ -23,6 +23,7 @@ class HookJob(NamedTuple):
     stderr: Optional[str] = None
     work_dir: str = ""
     node_list: str = ""  # all of the job's nodes, folded
+    het_leader: Optional[int] = None  # Slurm tells a hook nothing of arrays
     account: str = ""
 
     @property

@@ -78,6 +78,12 @@ class JobEnd(NamedTuple):
     named: bool = False  # the job's output singles this node out
     fault_time: Optional[float] = None
     waited_for: bool = False  # by the job's dumps, the other ranks waited for one on this node
+    # The node's own evidence shows the cause, proven or not. Release 0.1.0 does not say.
+    witnessed: Optional[bool] = None
+    own_fault: bool = False  # no fault of a node could give the error in its output
+    array_id: Optional[int] = None  # known only of a job that failed or met a fault
+    array_task: Optional[int] = None
+    het_leader: Optional[int] = None
 
     @property
     def may_be_node_fault(self) -> bool:

@@ -54,6 +54,29 @@ class NodeState(NamedTuple):
         return not set(flags).isdisjoint(self.state.split("+"))
 
 
+class JobId(NamedTuple):
+    """A job as people name it: 8, an array's task 8_1, or a heterogeneous job's component 8+1."""
+
+    number: int
+    task: Optional[int] = None
+    offset: Optional[int] = None
+
+    @staticmethod
+    def parse(text: str) -> "JobId":
+        """Parse an id, of which a step's will do. Raise ValueError."""
+        import re
+
+        found = re.fullmatch(r"(\d{1,10})(?:_(\d{1,10})|\+(\d{1,10}))?(?:\..*)?", text, re.ASCII)
+        if not found or not int(found[1]):
+            raise ValueError("give one job as squeue or sacct shows it, like 8, 8_1 or 8+1")
+        task, offset = (int(part) if part else None for part in found.groups()[1:])
+        return JobId(int(found[1]), task, offset)
+
+    def __str__(self) -> str:
+        task = "" if self.task is None else f"_{self.task}"
+        return f"{self.number}{task}" + ("" if self.offset is None else f"+{self.offset}")
+
+
 class Job(NamedTuple):
     id: int
     array_id: Optional[int] = None

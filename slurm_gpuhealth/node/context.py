@@ -156,12 +156,12 @@ class Context:
         dirty, self.dirty, self._spool_is_long = self.dirty, False, False
         return dirty
 
-    def start(self, task: str) -> None:
+    def start(self, task: str, **variables: str) -> None:
         """Detach a task of the hook, with this config and environment."""
         from slurm_gpuhealth.slurm.programs import daemon_prefix
         from slurm_gpuhealth.util.command import SYSTEM_PATH, start_detached
 
-        env = {**os.environ, "SLURMD_NODENAME": self.config.node}
+        env = {**os.environ, "SLURMD_NODENAME": self.config.node, **variables}
         env.pop("CUDA_VISIBLE_DEVICES", None)  # the job's, not the node's
         prefix = daemon_prefix()  # which only a descendant of slurmd can find
         if prefix:

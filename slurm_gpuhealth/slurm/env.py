@@ -41,6 +41,7 @@ def hook_job(environ: Mapping[str, str]) -> Optional[HookJob]:
         stderr=text("STDERR") or None,
         work_dir=text("WORK_DIR"),
         node_list=text("NODELIST") or environ.get("SLURM_NODELIST", ""),
+        het_leader=number(environ.get("SLURM_HET_JOB_ID", "")) or None,
         account=text("ACCOUNT"),
     )
 

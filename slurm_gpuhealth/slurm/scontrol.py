@@ -24,7 +24,11 @@ _LEADERS_FIELDS = ("stdout", "stderr", "fixed_paths", "requeue_allowed", "requeu
 _PROLOG_HOLDS = ("launch failed requeued held", "job requeued in held state")
 # The job's own record is the one place that all of its nodes, now and later, can read.
 _REQUEUED_PREFIX = "gpuhealth:requeued="
-_REQUEUED = re.compile(rf"{_REQUEUED_PREFIX}(\d{{1,9}}(?:,\d{{1,9}})*)", re.ASCII)
+OUR_COMMENT = re.compile(  # that mark, a verdict, both or nothing
+    rf"(?P<mark>{_REQUEUED_PREFIX}(?P<attempts>\d{{1,9}}(?:,\d{{1,9}})*))?"
+    r"(?:(?(mark); )gpuhealth: .*; see gpuhealth job [\d_]+)?",
+    re.ASCII,
+)
 _OPEN_MODE = re.compile(r"\s--open-mode[=\s]+[\"']?(\w)")
 _ABSENT = ("", "(null)", "n/a", "N/A")
 _NODE_FIELD = re.compile(r"\n   (Gres|State|Partitions|BootTime)=(\S*)")
@@ -60,7 +64,7 @@ class Scontrol:
 
     def job(self, job_id: int) -> Job:
         # The id of an array or a heterogeneous job brings all of its parts.
-        for fields in self._squeue(_JOB_FIELDS.split(), f"--jobs={job_id}", "--states=all"):
+        for fields in self.squeue(_JOB_FIELDS.split(), f"--jobs={job_id}", "--states=all"):
             if fields["JobID"] == str(job_id):
                 return self._with_paths(_job(fields))
         raise UnknownJob("Slurm: Invalid job id specified")
@@ -72,19 +76,21 @@ class Scontrol:
         job = self.job(job_id)
         if job.requeued_attempts is not None and attempt not in job.requeued_attempts:
             mark = _REQUEUED_PREFIX + ",".join(map(str, (*job.requeued_attempts, attempt)))
-            self.run("scontrol", "update", f"JobId={_job_or_task(job)}", f"AdminComment={mark}")
+            # A leader's bare id would also replace a site's comment on the other components.
+            name = _job_or_task(job) + ("+0" if job.het_leader else "")
+            self.run("scontrol", "update", f"JobId={name}", f"AdminComment={mark}")
 
     def batch_script(self, job_id: int) -> str:
         return self.run("scontrol", "write", "batch_script", str(job_id), "-")
 
     def asks_for_gpus(self, job_id: int) -> bool:
         requests = [f"tres-per-{unit}" for unit in ("job", "node", "socket", "task")]
-        jobs = self._squeue(["JobID", *requests], f"--jobs={job_id}")
+        jobs = self.squeue(["JobID", *requests], f"--jobs={job_id}")
         own = (job for job in jobs if job["JobID"] == str(job_id))
         return any(re.search(r"\bgpu\b", job[name]) for job in own for name in requests)
 
     def release_after_prolog(self, job_id: int) -> bool:
-        jobs = self._squeue(["JobID", "Reason"], f"--jobs={job_id}")
+        jobs = self.squeue(["JobID", "Reason"], f"--jobs={job_id}")
         reasons = [job["Reason"].replace("_", " ") for job in jobs if job["JobID"] == str(job_id)]
         held = any(reason in _PROLOG_HOLDS for reason in reasons)
         if held:
@@ -92,7 +98,7 @@ class Scontrol:
         return held
 
     def jobs_on(self, name: str) -> list[int]:
-        jobs = self._squeue(["JobID", "State"], f"--nodelist={name}")
+        jobs = self.squeue(["JobID", "State"], f"--nodelist={name}")
         return [int(job["JobID"]) for job in jobs if answers.holds_nodes(job["State"])]
 
     def release(self) -> tuple[int, int]:
@@ -110,10 +116,10 @@ class Scontrol:
         """Return %S. A requeue changes it, so a hook's environment is asked first."""
         if os.environ.get("SLURM_JOB_ID") == str(job_id) and "SLURM_JOB_SLUID" in os.environ:
             return os.environ["SLURM_JOB_SLUID"]
-        jobs = self._squeue(["JobID", "SLUID"], f"--jobs={job_id}", "--states=all")
+        jobs = self.squeue(["JobID", "SLUID"], f"--jobs={job_id}", "--states=all")
         return next((job["SLUID"] for job in jobs if job["JobID"] == str(job_id)), "%S")
 
-    def _squeue(self, names: list[str], *selection: str) -> list[dict[str, str]]:
+    def squeue(self, names: list[str], *selection: str) -> list[dict[str, str]]:
         # Users write some of these fields, so each ends in a mark that no user can know.
         # It goes through the environment, since anyone can read a command line.
         mark = f"<{os.urandom(16).hex()}>"
@@ -205,10 +211,10 @@ def _job_or_task(job: Job) -> str:
 
 
 def _requeued_attempts(admin_comment: str) -> Optional[tuple[int, ...]]:
-    mark = _REQUEUED.fullmatch(admin_comment)
-    if mark:
-        return tuple(map(int, mark[1].split(",")))
-    return None if admin_comment else ()
+    ours = OUR_COMMENT.fullmatch(admin_comment)
+    if ours and ours["attempts"]:
+        return tuple(map(int, ours["attempts"].split(",")))
+    return () if ours else None
 
 
 def _reason(text: str) -> tuple[str, int]:

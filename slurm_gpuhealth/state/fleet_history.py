@@ -28,9 +28,10 @@ _LATEST_TIME = 10**11  # still a printable date
 _AMOUNTS = ("attempt", "gpus_lost", "node_count", "out_seconds", "started_at")
 # Of an event's detail. The rest may hold a job's output or a kernel line.
 _PUBLIC_DETAIL = frozenset(
-    """account advice attempt category check effect exit_code failed_gpus fault_time gpus
-    gpus_lost jobs level node_count out_seconds points_here proven severity started_at state suspect
-    transient under_fault waited_for xids""".split()  # noqa: SIM905
+    """account advice array_id array_task attempt category check effect exit_code failed_gpus
+    fault_time gpus gpus_lost het_leader jobs level node_count out_seconds own_fault points_here
+    proven severity started_at state suspect transient under_fault waited_for witnessed
+    xids""".split()  # noqa: SIM905
 )
 
 

@@ -72,6 +72,7 @@ def test_a_paste_from_a_web_page(load):
         ("nodes = 3", "nodes: expected sections"),
         ('notify.webhook_file = "https://x"', "expected the absolute path of a file"),
         ('notify = {webhook = "https://x", webhook_file = "/x"}', "notify.webhook is set too"),
+        ("policy.admin_comment = true", "needs paths.fleet"),
         ("[paths", "not valid TOML"),
     ],
 )

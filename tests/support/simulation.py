@@ -146,7 +146,7 @@ class SimulatedNode(Machine):
         """Return a fresh Context, as each hook is a new process."""
         with mock.patch.dict(os.environ, self.env), suppress(Killed):
             context = Context(load_settings(), slurm=self.slurm, clock=self.clock)
-            context.start = self.detached.append
+            context.start = lambda task, **variables: self.detached.append(task)
             try:
                 yield context
             finally:
