@@ -114,16 +114,18 @@ class _ReportAccumulator:
         if loss := loss_of(event, self._report.setup.gpus):
             digits = None if loss.job is None else 3
             start, end = round(loss.start, digits), round(loss.end, digits)
+            self._forget_loss(loss.job, start)  # a killed hook may have ended this drain before
             self._losses.append(loss._replace(start=start, end=end))
+
+    def _forget_loss(self, job: Optional[int], start: Optional[float]) -> None:
+        self._losses = [loss for loss in self._losses if (loss.job, loss.start) != (job, start)]
 
     def add_job(self, event: Event) -> None:
         job, held = job_end(event), event.detail.get("gpus") or ()
         self._jobs.append(job)
         if event.detail.get("advice"):
             self._advice[job.cause] = event.detail["advice"]
-        self._losses = [
-            loss for loss in self._losses if (loss.job, loss.start) != (job.id, job.started_at)
-        ]
+        self._forget_loss(job.id, job.started_at)
         self._add_loss(event)
         number = int(event.time // _WEEK)
         week = self._weeks.get(number) or Week(number)

@@ -122,7 +122,12 @@ def _past(
     still_open: Optional[Loss],
     runs: Iterable[Run],
 ) -> NodePast:
-    drains = sorted(Drain(loss.start, loss.end, UNKNOWN) for loss in closed)
+    drains: list[Drain] = []
+    for loss in sorted(closed, key=lambda loss: loss.end):
+        start = loss.start
+        while drains and drains[-1].end > start + _ROUNDING:  # a killed hook ended it once before
+            start = min(start, drains.pop().start)
+        drains.append(Drain(start, loss.end, UNKNOWN))
     # The report may have been read just before the resume, and the history after it.
     if still_open and not (drains and drains[-1].end > still_open.start + _ROUNDING):
         drains.append(Drain(still_open.start, still_open.end, UNKNOWN, closed=False))
@@ -183,7 +188,8 @@ def _goes_on(
     fault: Fault, earlier: Sequence[_Sign], signs: Sequence[_Sign], drain: Optional[Drain]
 ) -> bool:
     """Return whether these signs are of the last fault, and not of a new one."""
-    time, same_check = signs[0].time, any(sign.check == signs[0].check for sign in earlier)
+    time = signs[0].time
+    same_check = not {sign.check for sign in signs}.isdisjoint(sign.check for sign in earlier)
     struck = any(sign.kind == "strike" for sign in signs)  # which a standing fault never is again
     if fault.drains:
         return same_check and not struck and time - fault.drains[-1].end < HOUR

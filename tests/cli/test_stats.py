@@ -13,15 +13,17 @@ from click.testing import CliRunner
 
 from slurm_gpuhealth.cli.main import gpuhealth
 from slurm_gpuhealth.demo.fleet import simulate_fleet
-from slurm_gpuhealth.export.report_past import window_start
+from slurm_gpuhealth.export.report_past import window_start, with_events
 from slurm_gpuhealth.model.clock import DAY, HOUR
 from slurm_gpuhealth.model.event import Event
+from slurm_gpuhealth.model.report import Loss
 from slurm_gpuhealth.state import fleet_history, reports
 from tests.support.fleets import report
 
 JUNE = datetime(2025, 6, 1).timestamp()  # 30 days, in which no zone changes its clocks
 IN_JUNE = ("--since", "2025-06-01", "--until", "2025-06-30")
 NOBODY = 987_654
+HELD = "needs-person"
 
 
 def day(number):
@@ -220,6 +222,41 @@ def test_a_drain_that_only_slurm_knows_of(fleet):
 def test_a_resume_that_the_report_has_not_seen_counts_once(fleet):
     fleet.node("a", drain(day(1), 2), state="IDLE+DRAIN", out_since=day(1))
     assert fleet.json(*IN_JUNE)["gpu_hours_lost"] == 16
+
+
+def test_a_drain_that_a_killed_hook_ended_twice_counts_once(fleet):
+    events = drain(day(1), 2) + drain(day(1), 3)[-1:]
+    fleet.node("a", events)
+    found = fleet.json(*IN_JUNE)
+    assert (found["repairs"], found["mttr_hours"], found["gpu_hours_lost"]) == (1, 3, 24)
+    assert with_events(report("a"), (), events, False, day(2))[0].losses == (
+        Loss(day(1), day(1) + 3 * HOUR, 8),
+    )
+
+
+@pytest.mark.parametrize(
+    ("events", "faults"),
+    [
+        # Two GPUs under an admin's drain, and a third on the next day.
+        (drain(day(1), None, gpus=(0, 1))[:2] + drain(day(2), None)[:1], 2),
+        # The breaker undid the first drain, and let the fault drain the node a day later.
+        (drain(day(1), None)[:1] + drain(day(2), 1, gpus=()), 1),
+        (drain(day(1), 1, "driver", ()) + drain(day(2), 1, "driver", ()), 2),
+        (drain(day(1), 1, "driver", ()) + drain(day(1) + HOUR + 9, 1, "fabric", ()), 2),
+        # Slurm left the node DOWN after a wait, and after a diagnostic that an admin approved.
+        (
+            drain(day(1), 2, "fabric", (), "transient")
+            + drain(day(1) + 9, None, "fabric", (), HELD),
+            0,
+        ),
+        (drain(day(1), 2, "diagnosing", ()), 0),
+        (drain(day(1), 2, "network", (), HELD), 1),
+        (drain(day(1), None, "fabric", (), HELD), 0),
+    ],
+)
+def test_what_is_one_fault(fleet, events, faults):
+    fleet.node("a", events)
+    assert fleet.json(*IN_JUNE)["faults"] == faults
 
 
 def test_a_run_whose_start_one_node_missed_counts_once(fleet):
