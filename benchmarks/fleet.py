@@ -98,12 +98,18 @@ def views(folder):
 def a_year_of_stats(root):
     """Add a year to the simulated fleet's histories, and then take them away."""
     now, rng, folder = time.time(), random.Random(1), f"{root}/reports"
-    shutil.rmtree(f"{folder}/{fleet_history.FOLDER}")
-    for number in range(1, 10_001):
-        fleet_history.append(folder, f"gpu{number:05}", list(a_year(rng, now)), now - 365 * DAY)
+    histories = Path(folder, fleet_history.FOLDER)
+    shutil.rmtree(histories)
+    for first in range(1, 10_001, 100):  # copies are quicker to make; each has jobs of its own
+        name = f"gpu{first:05}"
+        fleet_history.append(folder, name, list(a_year(rng, now)), now - 365 * DAY)
+        text = (histories / f"{name}.faults.jsonl").read_text()
+        for number in range(first, first + 100):
+            copy = text.replace(name, f"gpu{number:05}").replace('"job":', f'"job":{number}')
+            (histories / f"gpu{number:05}.faults.jsonl").write_text(copy)
     command = (GPUHEALTH, "--config", f"{root}/gpuhealth.toml", "stats", "--since=365d", "--json")
     figures = {"a year of 10,000 nodes": run(*command, cpu=True)}
-    shutil.rmtree(f"{folder}/{fleet_history.FOLDER}")
+    shutil.rmtree(histories)
     figures["their reports alone"] = run(*command, cpu=True)
     return [
         (f"stats: CPU time for {what}", f"{seconds:.1f} s, {memory:.0f} MB", "30 s, 500 MB")
@@ -125,7 +131,7 @@ def a_year(rng, now):
         yield Event(at, "fault", "xid-79", "fell off the bus", **gpu)
         for step, name in enumerate(("drain", "evidence", "reset", "reboot", "needs-person"), 1):
             yield Event(at + step, "action", name, reason, **gpu)
-        job = {"job": rng.randrange(10**7), "uid": rng.randrange(1000, 1500)}
+        job = {"job": rng.randrange(10**4, 10**5), "uid": rng.randrange(1000, 1500)}
         facts = {"started_at": at - 9000, "attempt": 1, "account": f"a{rng.randrange(100)}"}
         yield Event(at + 6, "action", "job-fault", reason, **job, detail=facts | {"gpus_lost": 64})
         facts |= {"proven": True, "node_count": 8, "gpus": list(range(8)), "advice": reason}

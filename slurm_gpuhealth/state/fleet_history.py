@@ -49,7 +49,8 @@ def part_of(event: Event) -> Part:
     if event.kind == "job" or (event.kind == "action" and event.job is not None):
         return "jobs"
     routine = event.kind not in ("action", "dcgm", "boot") or event.name.startswith("thermal-")
-    return "other" if routine else "faults"
+    uneventful = (event.kind, event.name) in (("dcgm", "pass"), ("boot", "clean"))
+    return "other" if routine or uneventful else "faults"
 
 
 def append(directory: str, node: str, events: Sequence[Event], now: float) -> None:
@@ -150,7 +151,7 @@ def _read(path: str, node: str, containing: bytes) -> tuple[float, list[Event], 
 def _events(lines: Iterable[bytes]) -> Iterator[Event]:
     for line in lines:
         try:
-            event = decode(Event, json.loads(line))
+            event = decode(Event, json.loads(line.decode()))
         except (ValueError, RecursionError):
             continue
         if 0 <= event.time < _LATEST_TIME and _can_be_added_up(event):
@@ -162,9 +163,7 @@ def _can_be_added_up(event: Event) -> bool:
     detail = event.detail
     if not detail or event.kind not in ("job", "action"):
         return True
-    amounts = (detail.get(key) or 0 for key in _AMOUNTS)
-    return (
-        all(type(amount) in (int, float) and 0 <= amount < _LATEST_TIME for amount in amounts)
-        and isinstance(detail.get("gpus") or [], list)
-        and isinstance(detail.get("account") or "", str)
-    )
+    for amount in filter(None, map(detail.get, _AMOUNTS)):
+        if type(amount) not in (int, float) or not 0 < amount < _LATEST_TIME:
+            return False
+    return type(detail.get("gpus") or []) is list and type(detail.get("account") or "") is str

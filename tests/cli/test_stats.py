@@ -243,6 +243,8 @@ def test_a_drain_that_a_killed_hook_ended_twice_counts_once(fleet):
         (drain(day(1), None)[:1] + drain(day(2), 1, gpus=()), 1),
         (drain(day(1), 1, "driver", ()) + drain(day(2), 1, "driver", ()), 2),
         (drain(day(1), 1, "driver", ()) + drain(day(1) + HOUR + 9, 1, "fabric", ()), 2),
+        # A fault that is found with a resume is dated just before its own drain's start.
+        (drain(day(1), 24) + drain(day(2) - 0.02, None)[:1] + drain(day(2) - 0.01, 1, gpus=()), 2),
         # Slurm left the node DOWN after a wait, and after a diagnostic that an admin approved.
         (
             drain(day(1), 2, "fabric", (), "transient")
@@ -277,7 +279,9 @@ def test_a_node_without_a_history_counts_for_the_weeks_of_its_report(fleet):
     [
         b'{"time":17',
         b"\xff\x00[]",
-        b'{"time":1749000000,"kind":"fault","name":7,"message":""}',
+        b"[1]",
+        b"7",
+        b'{"time":1749000000,"kind":"fault","name":7,"message":"","gpu":0}',
         b'{"time":NaN,"kind":"fault","name":"x","message":""}',
         *(
             b'{"time":1749000000,"kind":"action","name":"resume","message":"","detail":%s}' % detail
