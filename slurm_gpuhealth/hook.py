@@ -29,6 +29,7 @@ Usage: gpuhealth-hook prolog|epilog|periodic [--config FILE] [--stop-status N]
 _JOB_HOOKS = ("prolog", "epilog")
 _DETACHED = {  # what the hooks leave running: each task's module and function
     "worker": ("recovery.worker", "work"),
+    "validate": ("recovery.requested_validation", "run_validation"),
     "publish": ("export.publish", "publish"),
     "requeue": ("hooks.requeue", "retry_requeues"),
     "comment": ("hooks.job_comment", "comment_on_job"),

@@ -10,6 +10,7 @@ import click
 from slurm_gpuhealth.checks.overrides import Overrides
 from slurm_gpuhealth.classify.run import ExitInfo, finding_to_drain, parse_exit_code
 from slurm_gpuhealth.cli.options import json_option, node_context
+from slurm_gpuhealth.cli.remote import require_node
 from slurm_gpuhealth.cli.render import print_json, print_table, spinner
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.results import classify_result
@@ -91,7 +92,7 @@ def classify(
         raise click.UsageError("give --job-log, --kernel-log, --exit-code or --flight-recorder")
     if [*job_logs, kernel_log].count("-") > 1:
         raise click.UsageError("only one log can come from standard input")
-    context = node_context()
+    context = require_node(node_context()) if drain else node_context()
     overrides = context.overrides() if drain else Overrides(context.config.checks)
     run = partial(
         classify_saved, context.config, overrides, job_logs, kernel_log, exit_code, flight_recorder

@@ -8,6 +8,7 @@ import click
 from rich.console import Console
 
 from slurm_gpuhealth.cli.options import json_option, node_context
+from slurm_gpuhealth.cli.remote import over_ssh
 from slurm_gpuhealth.cli.render import (
     cell,
     finding_documents,
@@ -27,6 +28,7 @@ from slurm_gpuhealth.diag.stress import (
     stress_manually,
 )
 from slurm_gpuhealth.diag.stress_model import StressResult, StressRun, run_document
+from slurm_gpuhealth.model.clock import DAY
 from slurm_gpuhealth.model.text import printable
 from slurm_gpuhealth.node.collect import collect_and_check
 from slurm_gpuhealth.node.drain import drain_manually
@@ -46,6 +48,7 @@ _USUAL_TIMES = {1: "seconds", 2: "about 2 minutes", 3: "about 15 minutes", 4: "o
 @click.option("--drain", is_flag=True, help="Drain this node if the diagnostic fails.")
 @click.option("--force", is_flag=True, help="Run even though jobs hold the GPUs.")
 @json_option
+@over_ssh(instead=("source",), seconds=DAY)
 def diag(
     level: int, source: Optional[str], gpus: Sequence[int], drain: bool, force: bool, as_json: bool
 ) -> None:
@@ -56,7 +59,7 @@ def diag(
 
     \b
     Examples:
-      gpuhealth diag --level 2
+      gpuhealth diag --level 2 -w gpu017
       gpuhealth diag --level 3 --gpu 2 --drain
       gpuhealth diag --from result.json --json
     """
@@ -105,6 +108,7 @@ def diag(
 )
 @click.option("--drain", is_flag=True, help="Drain this node if a GPU fails.")
 @json_option
+@over_ssh(instead=("source", "device"), seconds=DAY)
 def stress(
     seconds: Optional[float],
     burn_in: bool,

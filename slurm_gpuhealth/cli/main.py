@@ -25,13 +25,13 @@ COMMANDS = {
         "checks": "setup",
         "completion": "main",
     },
-    "Check this node": {
+    "Check a node": {
         "check": "node",
         "snapshot": "node",
         "diag": "diag",
         "stress": "diag",
-        "history": "node",
-        "timeline": "node",
+        "history": "history",
+        "timeline": "history",
         "metrics": "export",
         "bundle": "export",
     },
@@ -40,8 +40,9 @@ COMMANDS = {
     "Drain and resume": {
         "drain": "recovery",
         "resume": "recovery",
-        "recover": "recovery",
-        "silence": "recovery",
+        "recover": "recover",
+        "silence": "silence",
+        "note": "repairs",
         "rebaseline": "rebaseline",
     },
     "Temperature": {
@@ -52,6 +53,8 @@ COMMANDS = {
     },
     "The fleet": {
         "status": "status",
+        "node": "node_view",
+        "rma": "repairs",
         "inventory": "inventory",
         "compare": "inventory",
         "lemons": "fleet",

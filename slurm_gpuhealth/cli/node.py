@@ -1,4 +1,4 @@
-"""The `check`, `snapshot`, `history` and `timeline` commands."""
+"""The `check` and `snapshot` commands."""
 
 from collections.abc import Sequence
 from typing import Optional
@@ -6,22 +6,18 @@ from typing import Optional
 import click
 
 from slurm_gpuhealth.checks.overrides import Overrides
-from slurm_gpuhealth.cli.options import Command, json_option, node_context, settings, since_option
+from slurm_gpuhealth.cli.options import json_option, node_context, settings
+from slurm_gpuhealth.cli.remote import over_ssh
 from slurm_gpuhealth.cli.render import (
-    cell,
     fold_numbers,
-    format_time,
     health_document,
     print_health,
     print_json,
-    print_table,
 )
 from slurm_gpuhealth.collectors.live import take_snapshot
 from slurm_gpuhealth.collectors.saved import snapshot_document
-from slurm_gpuhealth.model.event import Event
 from slurm_gpuhealth.model.finding import HealthReport
 from slurm_gpuhealth.model.text import printable
-from slurm_gpuhealth.node import timeline as node_timeline
 from slurm_gpuhealth.node.check import check_node
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.node.drain import drain_manually
@@ -43,6 +39,7 @@ from slurm_gpuhealth.node.ticket import KERNEL_LOG, TicketReport, check_files
 @click.option("--drain", is_flag=True, help="Drain this node if a check fails.")
 @click.option("-v", "--verbose", is_flag=True, help="Name the checks that could not be run.")
 @json_option
+@over_ssh(instead=("sources", "more_sources"))
 def check(
     sources: tuple[str, ...],
     more_sources: tuple[str, ...],
@@ -59,7 +56,7 @@ def check(
     \b
     Examples:
       gpuhealth check
-      gpuhealth check --active
+      gpuhealth check --active -w gpu017
       gpuhealth check --baseline good-node.json --drain
       ssh gpu017 nvidia-smi -q -x | gpuhealth check --from -
     """
@@ -89,6 +86,7 @@ def check(
 
 @click.command()
 @json_option
+@over_ssh()
 def snapshot(as_json: bool) -> None:
     """Print all that can be read of this node, as JSON.
 
@@ -100,47 +98,6 @@ def snapshot(as_json: bool) -> None:
       gpuhealth check --from /etc/slurm/h100-baseline.json
     """
     print_json(snapshot_document(take_snapshot(settings())))
-
-
-def _selection(command: Command) -> Command:
-    job = click.option(
-        "--job", type=click.IntRange(1, 1 << 32), metavar="ID", help="Only this job."
-    )
-    limit = click.option(
-        "--limit",
-        type=click.IntRange(0, 1 << 32),
-        default=1000,
-        show_default=True,
-        metavar="N",
-        help="The newest N events; 0 for all.",
-    )
-    return job(since_option()(limit(json_option(command))))
-
-
-@click.command()
-@_selection
-def history(job: Optional[int], since: Optional[float], limit: int, as_json: bool) -> None:
-    """List this node's verdicts on jobs, and what was done to it.
-
-    \b
-    Examples:
-      gpuhealth history --since 7d
-      gpuhealth history --job 4242 --json
-    """
-    _show(node_timeline.decisions(node_context(), since, job, limit), limit, as_json)
-
-
-@click.command()
-@_selection
-def timeline(job: Optional[int], since: Optional[float], limit: int, as_json: bool) -> None:
-    """Show kernel, counter, check, DCGM and job events in one order.
-
-    \b
-    Examples:
-      gpuhealth timeline --since 2h
-      gpuhealth timeline --job 4242
-    """
-    _show(node_timeline.timeline(node_context(), since, job, limit), limit, as_json)
 
 
 def _show_ticket(ticket: TicketReport, paths: Sequence[str], verbose: bool, as_json: bool) -> None:
@@ -170,20 +127,3 @@ def _with_active_test(context: Context, health: HealthReport) -> HealthReport:
         which = "" if None in gpus else f" on GPU {fold_numbers([gpu or 0 for gpu in gpus])}"
         click.echo(printable(f"gpuhealth: no active test{which}: {why}"), err=True)
     return health
-
-
-def _show(events: Sequence[Event], limit: int, as_json: bool) -> None:
-    if as_json:
-        print_json({"events": [event._asdict() for event in events]})
-    elif events:
-        print_table(("Time", "Kind", "What", "Job", "GPU", "Message"), map(_row, events))
-    else:
-        click.echo("No events.")
-    if events and len(events) == limit:
-        click.echo(f"These are the newest {limit}; --limit 0 shows all.", err=True)
-
-
-def _row(event: Event) -> list[str]:
-    numbers = [cell(event.job), cell(event.gpu)]
-    repeats = f" ({event.repeats} times)" if event.repeats > 1 else ""
-    return [format_time(event.time), event.kind, event.name, *numbers, event.message + repeats]

@@ -114,11 +114,17 @@ def live_option(command: Command) -> Command:
     return click.option("--live", is_flag=True, help=help_text)(command)
 
 
-def nodes_option(command: Command) -> Command:
-    return click.option(
-        "-w", "--nodes", metavar="NODESET", callback=node_set, help="Only these, as gpu[01-16]."
-    )(command)
+def nodes_option(help_text: str = "Only these, as gpu[01-16].") -> Callable[[Command], Command]:
+    return click.option("-w", "--nodes", metavar="NODESET", callback=node_set, help=help_text)
+
+
+def named_nodes(sets: Sequence[str], nodes: Optional[Sequence[str]]) -> list[str]:
+    """Return the nodes that were named as arguments or with -w."""
+    named = expand(",".join(sets))
+    if sets and not named:
+        raise GpuHealthError(f"'{' '.join(sets)}' names no node")
+    return list(dict.fromkeys((*named, *(nodes or ()))))
 
 
 def fleet_options(command: Command) -> Command:
-    return nodes_option(live_option(json_option(command)))
+    return nodes_option()(live_option(json_option(command)))

@@ -3,6 +3,7 @@
 import click
 
 from slurm_gpuhealth.cli.options import json_option, node_context
+from slurm_gpuhealth.cli.remote import over_ssh
 from slurm_gpuhealth.cli.render import finding_documents, print_findings, print_json
 from slurm_gpuhealth.model.text import printable
 from slurm_gpuhealth.recovery.rebaseline import rebaseline as rebaseline_node
@@ -11,10 +12,11 @@ from slurm_gpuhealth.recovery.rebaseline import rebaseline as rebaseline_node
 @click.command()
 @click.option("-n", "--dry-run", is_flag=True, help="Show what would be accepted; change nothing.")
 @json_option
+@over_ssh()
 def rebaseline(dry_run: bool, as_json: bool) -> None:
     """Accept this node's GPUs, links and ports as they are now.
 
-    Checks compare a node with the best state that it has shown. Run this as root on the node,
+    Checks compare a node with the best state that it has shown. Run this as root,
     after you took out a GPU, a bridge or a cable on purpose. If the node was drained only for
     that, it returns to service. Exits 1 if a fault remains.
 

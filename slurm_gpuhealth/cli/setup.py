@@ -10,6 +10,7 @@ import click
 from slurm_gpuhealth.checks.catalogue import all_checks, check_named
 from slurm_gpuhealth.checks.overrides import Overrides
 from slurm_gpuhealth.cli.options import given_config, json_option, settings
+from slurm_gpuhealth.cli.remote import over_ssh
 from slurm_gpuhealth.cli.render import (
     print_json,
     print_row,
@@ -84,6 +85,7 @@ def install(prefix: str, spank: bool, slurm_include: Optional[str], as_json: boo
 
 @click.command()
 @json_option
+@over_ssh(anywhere=True)
 def doctor(as_json: bool) -> None:
     """Check this node's installation, and say how to fix what is wrong.
 
@@ -93,7 +95,7 @@ def doctor(as_json: bool) -> None:
     \b
     Examples:
       gpuhealth doctor
-      clush -bw @gpu 'gpuhealth doctor | grep -v ^ok'
+      gpuhealth doctor -w 'gpu[001-256]' | grep -v ': ok'
     """
     results = []
     for result in run_doctor(given_config()):

@@ -113,7 +113,7 @@ def _parse_positive(text: str) -> float:
     help="How long a job takes to resume after a fault.",
 )
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV: the totals, or the table of --by.")
-@nodes_option
+@nodes_option()
 @json_option
 def stats(
     since: Optional[float],

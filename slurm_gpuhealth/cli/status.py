@@ -6,6 +6,7 @@ from typing import Any, Optional
 
 import click
 
+from slurm_gpuhealth import __version__
 from slurm_gpuhealth.cli.options import (
     fleet_options,
     given_config,
@@ -23,6 +24,7 @@ from slurm_gpuhealth.cli.render import (
 from slurm_gpuhealth.fleet.incidents import Incident
 from slurm_gpuhealth.fleet.status import STATUSES, Group, Overview, overview
 from slurm_gpuhealth.model.codec import encode
+from slurm_gpuhealth.model.report import FleetNode
 from slurm_gpuhealth.model.text import pluralize, shorten
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.node.settings import working_settings
@@ -67,7 +69,8 @@ def status(
 
 def _document(summary: Overview) -> dict[str, Any]:
     return {
-        "nodes": [{key: getattr(node, key) for key in _NODE_KEYS} for node in summary.fleet.nodes],
+        "nodes": list(map(_node_document, summary.fleet.nodes)),
+        "remarks": [{"nodes": names, "text": text} for text, names in summary.remarks.items()],
         "incidents": [
             {
                 "scope": incident.scope,
@@ -87,9 +90,35 @@ def _document(summary: Overview) -> dict[str, Any]:
     }
 
 
+def _node_document(node: FleetNode) -> dict[str, Any]:
+    report = node.report
+    return {key: getattr(node, key) for key in _NODE_KEYS} | {
+        "release": report and report.release,
+        "observing": report and report.observing,
+        "bad_config": report and report.has_bad_config,
+    }
+
+
+def _oddities(nodes: Sequence[FleetNode]) -> dict[str, list[str]]:
+    """Return the nodes that observe, run another release or have a bad config, by their words."""
+    found: dict[str, list[str]] = {}
+    for report in (node.report for node in nodes if node.report):
+        if report.observing:
+            found.setdefault("in observe mode", []).append(report.node)
+        if report.release != __version__:
+            words = f"gpuhealth {report.release}, and this host has {__version__}"
+            found.setdefault(words, []).append(report.node)
+        if report.has_bad_config:
+            found.setdefault("bad config; `gpuhealth config` checks it", []).append(report.node)
+    return found
+
+
 def _show(summary: Overview, since: float) -> None:
     print_table((), map(_row, summary.groups))
     nodes, lost = summary.fleet.nodes, summary.lost
+    if remarks := summary.remarks | _oddities(nodes):
+        click.echo()
+        print_table((), ([fold(names), shorten(words, 300)] for words, names in remarks.items()))
     counts = Counter(node.status for node in nodes)
     states = ", ".join(f"{counts[name]} {name}" for name in reversed(STATUSES) if counts[name])
     out = sum(node.out for node in nodes)
@@ -122,9 +151,15 @@ def _row(group: Group) -> list[Cell]:
     reason = group.reason
     if example := group.example:
         reason = f"{group.cause} on {len(group.nodes)} nodes, such as {example}: {group.detail}"
+    where = "in service" if group.status != "ok" and group.nodes[0].slurm else ""
+    if group.nodes[0].out:
+        times = group.out_since
+        where = f"out since {format_time(times[0])[:-3]}" if times else "out"
+        where += " or later" if times and times[-1] - times[0] > 60 else ""
     return [
         fold(node.name for node in group.nodes),
         status_text(group.status),
+        where,
         shorten(reason, 300),
     ]
 

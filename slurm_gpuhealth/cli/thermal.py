@@ -8,6 +8,7 @@ from typing import Optional
 import click
 
 from slurm_gpuhealth.cli.options import given_config, json_option, node_context, since_option
+from slurm_gpuhealth.cli.remote import over_ssh
 from slurm_gpuhealth.cli.render import format_time, print_json, print_table
 from slurm_gpuhealth.model.codec import encode
 from slurm_gpuhealth.model.errors import GpuHealthError
@@ -64,6 +65,7 @@ def guard(undo: bool) -> None:
 @click.option("--lift", is_flag=True, help="Take the cap off.")
 @click.option("--verify", is_flag=True, help="Change nothing: see whether it holds under load.")
 @json_option
+@over_ssh()
 def clock_cap(mhz: Optional[int], lift: bool, verify: bool, as_json: bool) -> None:
     """Cap the GPU clocks until the next boot, or verify the cap.
 
@@ -99,6 +101,7 @@ def clock_cap(mhz: Optional[int], lift: bool, verify: bool, as_json: bool) -> No
     help=f"The newest N samples; 0 for all. [default: {_TABLE_ROWS}; all with --since or --json]",
 )
 @json_option
+@over_ssh()
 def blackbox(
     since: Optional[float], before_boot: bool, limit: Optional[int], as_json: bool
 ) -> None:
@@ -145,6 +148,7 @@ def blackbox(
     help="Another node's `gpuhealth blackbox --json`. May be given again.",
 )
 @json_option
+@over_ssh()
 def thermal(since: Optional[float], files: Sequence[str], as_json: bool) -> None:
     """Show how hot this node runs, and propose alarm levels.
 

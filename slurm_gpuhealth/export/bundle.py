@@ -27,7 +27,7 @@ from slurm_gpuhealth.model.text import printable, shorten
 from slurm_gpuhealth.node.check import check_node
 from slurm_gpuhealth.node.collect import collect_and_check
 from slurm_gpuhealth.node.context import Context
-from slurm_gpuhealth.node.timeline import timeline
+from slurm_gpuhealth.node.timeline import own_past, timeline
 from slurm_gpuhealth.state.files import DCGM_RESULTS, RESETTING
 from slurm_gpuhealth.util import log
 from slurm_gpuhealth.util.files import list_directory, write_atomically
@@ -212,7 +212,7 @@ class _BundleBuilder:
         history = self._context.history
         history_events = history.events(("fault", "action", "dcgm"), limit=_TIMELINE_EVENTS)
         since = self._made_at - _TIMELINE_DAYS * DAY
-        recent = timeline(self._context, since, None, _TIMELINE_EVENTS)
+        recent = timeline(own_past(self._context), since, None, _TIMELINE_EVENTS)
         # On a busy node, jobs would crowd out the kernel's lines.
         recent += history.events(("kernel",), since, limit=_TIMELINE_EVENTS)
         distinct = {repr(event): event for event in (*history_events, *recent)}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Optional
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.export import fleet_copy, report_past
 from slurm_gpuhealth.export.report_load import with_load
-from slurm_gpuhealth.export.report_now import with_state
+from slurm_gpuhealth.export.report_now import with_findings, with_state
 from slurm_gpuhealth.export.report_store import Progress, load_stored, store
 from slurm_gpuhealth.model.clock import DAY
 from slurm_gpuhealth.model.event import RESTORED
@@ -17,7 +17,7 @@ from slurm_gpuhealth.model.snapshot import Gpu, Snapshot
 from slurm_gpuhealth.model.state import JobRecord
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.state import reports
-from slurm_gpuhealth.state.files import State
+from slurm_gpuhealth.state.files import FLEET_REPORT, State
 from slurm_gpuhealth.state.history import History, HistoryError
 from slurm_gpuhealth.util import log
 
@@ -38,6 +38,11 @@ def write_report(context: Context, health: Optional[HealthReport] = None) -> Non
         health = health or state.last_health()
         if config.paths.fleet is None or health is None:
             return
+        if not state.has(FLEET_REPORT):
+            from slurm_gpuhealth.node.membership import is_outside_slurm
+
+            if is_outside_slurm(context):
+                return
         before = fleet_copy.restore(context)  # first, or this report would overwrite the past
         data = store(state, *_updated_report(context, health))
         copy, events = fleet_copy.updated(context, before)
@@ -74,7 +79,7 @@ def with_health(
         reason = reason_for(findings) if findings else ""
     failed = bool(faults or (drain and not drain.diag_only))
     gpus = _gpus(snapshot, last.gpus, keep_missing=failed or not snapshot.gpus)
-    return last._replace(
+    report = last._replace(
         node=config.node,
         time=round(snapshot.taken_at or now, 3),
         status="fail" if failed else "warn" if findings else "ok",
@@ -86,6 +91,7 @@ def with_health(
         setup=_setup(snapshot, gpus, last.setup),
         gpus=gpus,
     )
+    return with_findings(report, health, drain, config)
 
 
 def with_temperatures(
@@ -172,7 +178,7 @@ def _updated_report(context: Context, health: HealthReport) -> tuple[Report, Pro
     if (health.snapshot.taken_at or now) < report.time - 0.001 < now:
         health = state.last_health() or health
     drain = state.drain_record()
-    report = with_state(with_health(report, health, drain, config, now), health, drain, context)
+    report = with_state(with_health(report, health, drain, config, now), drain, context)
     try:
         history = History(state, config.limits.history_days)
         delta = history.since(progress.cursor, report_past.window_start(now), now - DAY)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Optional
 
 from slurm_gpuhealth import __version__
+from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.drain import DrainRecord, StoredPlan
 from slurm_gpuhealth.model.finding import DIAGNOSING, Finding, HealthReport, faults_first
 from slurm_gpuhealth.model.report import Report, ReportFinding
@@ -13,30 +14,35 @@ from slurm_gpuhealth.state import documents
 from slurm_gpuhealth.state.files import PLAN
 
 _MAX_FINDINGS = 64
-_MAX_ANSWERS = 200
+_MAX_ANSWERS = 1000
 _MAX_TEXT = 200
 
 
-def with_state(
-    report: Report, health: HealthReport, drain: Optional[DrainRecord], context: Context
+def with_findings(
+    report: Report, health: HealthReport, drain: Optional[DrainRecord], config: Config
 ) -> Report:
+    return report._replace(
+        release=__version__,
+        observing=config.observing,
+        hold=(drain and drain.hold) or "",
+        tried=" ".join(drain.attempted_actions) if drain else "",
+        bundle=(drain and drain.evidence) or "",
+        findings=_findings(report, health.report.findings, drain),
+    )
+
+
+def with_state(report: Report, drain: Optional[DrainRecord], context: Context) -> Report:
     state = context.state
     plan = drain and documents.load(state.path(PLAN), StoredPlan)
     answers = [answer for answer in state.requests().answers if answer.result]
     return report._replace(
-        release=__version__,
-        observing=context.config.observing,
-        hold=(drain and drain.hold) or "",
-        tried=" ".join(drain.attempted_actions) if drain else "",
-        bundle=(drain and drain.evidence) or "",
-        findings=findings_of(report, health.report.findings, drain),
         plan=plan.steps if drain and plan and plan.opened_at == drain.opened_at else (),
         silences=tuple(context.overrides().silences),
         answers=tuple(answers[-_MAX_ANSWERS:]),
     )
 
 
-def findings_of(
+def _findings(
     report: Report, seen: Sequence[Finding], drain: Optional[DrainRecord]
 ) -> tuple[ReportFinding, ...]:
     """Return what stands today, and then what else the node was drained for."""

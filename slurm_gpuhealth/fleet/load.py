@@ -12,9 +12,18 @@ from typing import Optional, TypeVar, Union
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.clock import DAY, HOUR, MINUTE, within
 from slurm_gpuhealth.model.errors import GpuHealthError
-from slurm_gpuhealth.model.finding import DIAGNOSING, check_of, step_of
-from slurm_gpuhealth.model.report import TABLES, Fleet, FleetNode, Report, Skipped, Status
-from slurm_gpuhealth.model.slurm import NodeState, SlurmError
+from slurm_gpuhealth.model.finding import DIAGNOSING, PREFIX, check_of, step_of
+from slurm_gpuhealth.model.report import (
+    FIRST_RELEASE,
+    TABLES,
+    Fleet,
+    FleetNode,
+    Report,
+    Skipped,
+    Status,
+    words_for,
+)
+from slurm_gpuhealth.model.slurm import NodeState, SlurmError, SlurmUnreachable
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.slurm import hostlist
 from slurm_gpuhealth.slurm.topology import Blocks, read_blocks
@@ -27,14 +36,13 @@ SILENT = "silent"
 Found = Union[Report, Skipped]
 T = TypeVar("T")
 
-_AHEAD = 250  # files that are in memory before their reader has seen them
-
 
 def load_fleet(
     config: Config,
     nodes: Optional[Iterable[str]] = None,
     live: bool = False,
     tables: Collection[str] = TABLES,
+    with_slurm: bool = True,
 ) -> Fleet:
     """Load the given nodes (names or a node set), or all. Read only the given tables.
 
@@ -43,9 +51,10 @@ def load_fleet(
     if isinstance(nodes, str):
         nodes = hostlist.expand(nodes)
     wanted = None if nodes is None else set(nodes)
+    tables = {*tables, "findings"}  # a node's status depends on them
     notes: list[str] = []
     with _without_garbage_collection():
-        states, slurm_error = _ask_slurm(config)
+        states, slurm_error = _ask_slurm(config, wanted) if with_slurm else (None, None)
         if slurm_error is not None:
             notes.append(f"cannot query Slurm, continuing without it ({slurm_error})")
         if live:
@@ -130,7 +139,11 @@ def join_node(
     check = check_of(slurm_reason)
     if check is not None and check != DIAGNOSING:
         return node("fail", check, slurm_reason, step_of(slurm_reason))
-    if fresh and fresh.status == "fail":
+    if fresh and slurm_reason and out and check is None and (today := _today(fresh)):
+        severity, cause, words = today
+        cause = cause if severity == "fail" else OTHER_DRAIN
+        return node(severity, cause, f"{slurm_reason}; also {words}")
+    if fresh and fresh.status == "fail" and not (slurm_reason and out and check is None):
         return node("fail", fresh.cause, fresh.reason, fresh.step)
     if (
         slurm
@@ -152,17 +165,20 @@ def join_node(
     return node("ok", "", "")
 
 
-def in_time(config: Config, results: Iterator[T], notes: list[str]) -> Iterator[T]:
+def in_time(
+    config: Config, results: Iterator[T], notes: list[str], ahead: int = 250
+) -> Iterator[T]:
     """Yield what is read from the fleet directory, until an error or a silence, which is noted.
 
-    A thread reads, and is abandoned if the file system stops answering.
+    A thread reads, and is abandoned if the file system stops answering. It keeps no more than
+    `ahead` results in memory.
     """
     directory, seconds = config.paths.fleet, config.limits.file_seconds
     ready: deque[T] = deque()
 
     def read() -> None:
         try:
-            ready.extend(islice(results, _AHEAD))
+            ready.extend(islice(results, ahead))
         except OSError as error:
             notes.append(f"{directory}: {error.strerror}")
 
@@ -177,7 +193,7 @@ def in_time(config: Config, results: Iterator[T], notes: list[str]) -> Iterator[
                 yield from list(ready)
                 return
         yield from ready
-        if len(ready) < _AHEAD:
+        if len(ready) < ahead:
             return
         ready.clear()
 
@@ -187,10 +203,20 @@ def blocks_of(config: Config, fleet: Fleet) -> Blocks:
     return read_blocks(config) if fleet.has_slurm or config.fleet.blocks else {}
 
 
-def _ask_slurm(config: Config) -> tuple[Optional[dict[str, NodeState]], Optional[str]]:
+def _ask_slurm(
+    config: Config, wanted: Optional[set[str]]
+) -> tuple[Optional[dict[str, NodeState]], Optional[str]]:
     """Return the nodes' states by name, or else the error."""
     try:
-        return {node.name: node for node in Context(config).slurm.nodes()}, None
+        slurm = Context(config).slurm
+        if wanted and len(wanted) == 1:
+            try:
+                return {name: slurm.node(name) for name in wanted}, None
+            except SlurmUnreachable:
+                raise
+            except SlurmError:
+                pass  # the list tells whether there is such a node
+        return {node.name: node for node in slurm.nodes()}, None
     except SlurmError as error:
         return None, str(error)
 
@@ -201,13 +227,21 @@ def _gather(
     states: Optional[dict[str, NodeState]],
     tables: Collection[str],
 ) -> list[Found]:
-    if config.fleet.simulated:
-        raise GpuHealthError("this fleet is simulated, so --live has no node to ask")
     if wanted is None and states is None:
         raise GpuHealthError("Slurm does not list its nodes, so --live needs -w NODESET")
     from slurm_gpuhealth.fleet.live import gather_reports  # slow to import, and only for --live
 
     return gather_reports(config, (states or ()) if wanted is None else wanted, tables)
+
+
+def _today(report: Report) -> Optional[tuple[Status, str, str]]:
+    """Return the status, the check and words for what the node's last check found."""
+    if report.release == FIRST_RELEASE:
+        words = report.reason.removeprefix(PREFIX)
+        return None if report.status == "ok" else (report.status, report.cause, words)
+    standing = report.standing
+    gravest = [row for row in standing if row.severity == standing[0].severity]
+    return (gravest[0].severity, gravest[0].check, words_for(gravest)) if gravest else None
 
 
 def _age(seconds: float) -> str:

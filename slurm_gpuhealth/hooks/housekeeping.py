@@ -2,13 +2,14 @@
 
 from typing import Optional
 
-from slurm_gpuhealth.checks.overrides import active_silences
 from slurm_gpuhealth.model.clock import within
 from slurm_gpuhealth.model.finding import HealthReport
 from slurm_gpuhealth.model.slurm import SlurmError
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.node.drain import reconcile_drain
+from slurm_gpuhealth.node.drain_record import CannotStore
 from slurm_gpuhealth.node.ownership import PROLOG_FAILED, owner_of
+from slurm_gpuhealth.recovery import silences
 from slurm_gpuhealth.recovery.actions import set_power_limit
 from slurm_gpuhealth.recovery.request import request_diagnostic
 from slurm_gpuhealth.util import log
@@ -34,16 +35,12 @@ def expire(context: Context, health: HealthReport) -> None:
             context.event("action", "power-uncap", message, indices.get(cap.gpu_key))
         )
     with context.state_lock():
-        persistent = context.state.persistent()
-        kept = tuple(active_silences(persistent.silences, now))
-        caps = tuple(cap for cap in persistent.power_caps if cap not in lifted)
-        if context.state.update_persistent(silences=kept, power_caps=caps):
-            for silence in persistent.silences:
-                if silence not in kept:
-                    message = f"the silence of {silence.check} has expired"
-                    context.record_and_notify(
-                        context.event("action", "unsilence", message, silence.gpu)
-                    )
+        caps = tuple(cap for cap in context.state.persistent().power_caps if cap not in lifted)
+        context.state.update_persistent(power_caps=caps)
+    try:
+        silences.expire(context)
+    except CannotStore as error:
+        log.error(f"periodic: {error}")
 
 
 def compare_with_slurm(

@@ -14,7 +14,8 @@ from slurm_gpuhealth.model.finding import Finding, HealthReport
 from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.node.busy import is_resetting
 from slurm_gpuhealth.node.context import Context
-from slurm_gpuhealth.state.files import FLEET_COPY, RESETTING
+from slurm_gpuhealth.recovery.new_gpu import diagnose_new_gpu, notice_new_gpus
+from slurm_gpuhealth.state.files import FLEET_COPY, REQUESTS, RESETTING
 from slurm_gpuhealth.util import log
 
 _FRESH_BOOT_SECONDS = 30 * MINUTE
@@ -72,7 +73,9 @@ def periodic(context: Context, nvml: Optional[NvmlProbe] = None) -> None:
         _watch_jobs(context, health.snapshot, evaluation.faults)
         _run_housekeeping(context, health)
         persistent = state.persistent()
-        if state.has_drain_record() or persistent.stopped_services or persistent.stopped_jobs:
+        if state.has(REQUESTS) and state.requests().validation:
+            context.start("validate")  # which wakes the worker when it ends
+        elif state.has_drain_record() or persistent.stopped_services or persistent.stopped_jobs:
             context.wake_worker()
         if state.pending_requeues():
             context.start("requeue")
@@ -84,11 +87,13 @@ def periodic(context: Context, nvml: Optional[NvmlProbe] = None) -> None:
 def _follow_fleet(context: Context) -> None:
     """Get a lost state back and take new requests, before anything is decided without them."""
     from slurm_gpuhealth.export.fleet_copy import restore
+    from slurm_gpuhealth.recovery.fleet_requests import take_requests
 
     try:
         if not context.state.has(FLEET_COPY):
             with context.state.lock("report", context.config.limits.file_seconds):
                 restore(context)
+        take_requests(context)
     except GpuHealthError as error:
         log.error(f"periodic: {error}")
 
@@ -140,6 +145,8 @@ def _run_housekeeping(context: Context, health: HealthReport) -> None:
         uptime = health.snapshot.host.uptime_seconds
         fresh = booted and (persistent.boot_id is not None or (uptime or 0) < _FRESH_BOOT_SECONDS)
         compare_with_slurm(context, health, boot_id, fresh)
+        diagnose_new_gpu(context, health.snapshot)
+    notice_new_gpus(context, health.snapshot)
     failed_at = persistent.start_failed_at
     healthy = health.snapshot.shows_gpus and not health.report.faults
     if failed_at and within(failed_at, now, HOUR) and healthy and not context.config.observing:

@@ -5,9 +5,10 @@ Every user can read a report, so none holds a job's name, its output or a kernel
 Field names are keys of the report's file: they are never renamed or removed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Optional
 
+from slurm_gpuhealth.model.finding import PREFIX, Finding, reason_for
 from slurm_gpuhealth.model.request import Answer
 from slurm_gpuhealth.model.state import Silence
 
@@ -145,6 +146,15 @@ class ReportFinding(NamedTuple):
     serial: Optional[str] = None  # of that GPU, even if it has been taken out since
     cleared: bool = False  # the node was drained for it, and no check sees it now
 
+    @property
+    def finding(self) -> Finding:
+        return Finding(*self[:5])
+
+
+def words_for(findings: Sequence[ReportFinding]) -> str:
+    """Name the first finding and count the rest, as a drain reason does."""
+    return reason_for([row.finding for row in findings]).removeprefix(PREFIX)
+
 
 class PlanStep(NamedTuple):
     step: str
@@ -184,6 +194,15 @@ class Report(NamedTuple):
     plan: tuple[PlanStep, ...] = ()
     silences: tuple[Silence, ...] = ()
     answers: tuple[Answer, ...] = ()
+
+    @property
+    def has_bad_config(self) -> bool:
+        return any(row.check == "bad-config" for row in self.findings)
+
+    @property
+    def standing(self) -> list[ReportFinding]:
+        """Return today's findings."""
+        return [row for row in self.findings if not row.cleared]
 
 
 TABLES = Report._fields[Report._fields.index("gpus") :]

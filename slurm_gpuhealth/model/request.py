@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple, Optional
 
 from slurm_gpuhealth.model.clock import DAY, HOUR
+from slurm_gpuhealth.model.state import Silence
 
 Kind = Literal["silence", "unsilence", "validate", "recover", "note"]
 Repair = Literal["power-cap", "reset", "reboot"]
@@ -31,6 +32,12 @@ class Request(NamedTuple):
     level: Literal[0, 1, 2, 3, 4] = 0  # of DCGM; 0 leaves it to the node
     id: str = ""  # the file's name, which sorts by time
 
+    @property
+    def silence(self) -> Silence:
+        return Silence(
+            self.check, self.gpu, self.until, self.text, self.by, self.time, self.id, self.nodes
+        )
+
     def is_in_force(self, now: float) -> bool:
         """Return whether it has not expired, and will in time. The writer's clock may differ."""
         return now < self.until <= now + LONGEST_SECONDS[self.kind] + HOUR
@@ -40,8 +47,12 @@ class Answer(NamedTuple):
     """What a node made of a request."""
 
     request: str  # its id
-    result: str  # "waiting", "done" or "refused"; "" if it was not for this node
+    result: str = ""  # "waiting", "testing", "done" or "refused"; "" if it was not for this node
     message: str = ""
+
+    @property
+    def is_final(self) -> bool:
+        return self.result in ("done", "refused")
 
 
 class Taken(NamedTuple):

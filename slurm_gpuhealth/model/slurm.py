@@ -47,6 +47,11 @@ class NodeState(NamedTuple):
         return self._has("INVALID_REG")
 
     @property
+    def failing(self) -> bool:
+        """In the state FAIL, which UNDRAIN does not clear."""
+        return self._has("FAIL")
+
+    @property
     def unreachable(self) -> bool:
         return self._has("NOT_RESPONDING", "POWERED_DOWN", "POWERING_DOWN")
 

@@ -30,6 +30,7 @@ class Silence(NamedTuple):
     by: str = ""
     since: float = 0
     request: str = ""  # its id, if it came through the fleet directory
+    nodes: str = ""  # and all that it is for
 
 
 class KnownGpu(NamedTuple):

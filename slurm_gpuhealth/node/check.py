@@ -28,7 +28,7 @@ def check_node(context: Context, baseline_path: Optional[str]) -> HealthReport:
     baseline = baseline_for(snapshot, path) if path else None
     health, node = run_node_checks(context, snapshot, baseline, of_scripts)
     found = (
-        *_logged_findings(context, snapshot),
+        *logged_findings(context, snapshot),
         *health.report.findings,
         *_trend_findings(context, node),
     )
@@ -36,7 +36,8 @@ def check_node(context: Context, baseline_path: Optional[str]) -> HealthReport:
     return health._replace(report=health.report._replace(findings=findings))
 
 
-def _logged_findings(context: Context, snapshot: Snapshot) -> Sequence[Finding]:
+def logged_findings(context: Context, snapshot: Snapshot) -> Sequence[Finding]:
+    """Return what the kernel log's unread lines show, and the faults that are latched."""
     overrides = context.overrides()
     unread = findings_in(read_kernel_log(context, snapshot).events, overrides, snapshot)
     record, persistent = context.state.drain_record(), context.state.persistent()

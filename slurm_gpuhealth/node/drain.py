@@ -62,7 +62,7 @@ def reconcile_drain(
         return DrainResult(faults, f"observe mode, would drain: {reason_for(faults)}")
     if ended:
         how = f"by {resumed_by}" if ended.reason_set else None
-        close_record(context, ended, how, in_service=record is None)
+        close_record(context, ended, how, record is None, unrepaired=ended.latched_faults)
     if decision.limit and situation.cluster and record is None:
         record_breaker_hold(context, decision.held, decision.limit)
     stored = _store(context, decision, situation)

@@ -1,11 +1,11 @@
 """Change the stored drain record, and keep Slurm's reason and the notifications in step with it."""
 
-from collections.abc import Callable
-from typing import Optional
+from collections.abc import Callable, Sequence
+from typing import Any, Optional
 
 from slurm_gpuhealth.model.drain import OPERATOR, DrainRecord
 from slurm_gpuhealth.model.errors import GpuHealthError
-from slurm_gpuhealth.model.finding import PREFIX, is_ours, reason_for
+from slurm_gpuhealth.model.finding import PREFIX, Finding, is_ours, reason_for
 from slurm_gpuhealth.model.slurm import NodeState
 from slurm_gpuhealth.model.text import shorten
 from slurm_gpuhealth.node import drain_rules as rules
@@ -75,7 +75,11 @@ def set_reason(context: Context, record: DrainRecord, node: NodeState) -> DrainR
 
 
 def close_record(
-    context: Context, record: DrainRecord, how: Optional[str], in_service: bool = True
+    context: Context,
+    record: DrainRecord,
+    how: Optional[str],
+    in_service: bool = True,
+    unrepaired: Sequence[Finding] = (),
 ) -> None:
     """End the drain. how says in what way the node came back; None if it never was drained."""
     if in_service:  # else the next record replaces it, so that a kill loses no fault between them
@@ -93,7 +97,9 @@ def close_record(
         context.record(context.event("action", "release", f"released from quarantine {how}"))
     first = record.findings[0]
     message = f"{'back in service' if in_service else 'resumed'} {how}, after {first.check}"
-    detail = {"out_seconds": max(context.clock.time() - record.opened_at, 0)}
+    detail: dict[str, Any] = {"out_seconds": max(context.clock.time() - record.opened_at, 0)}
+    if unrepaired:
+        detail["unrepaired"] = unrepaired[0].action
     event = context.event("action", "resume", message, first.gpu, detail=detail)
     notify = in_service and (record.alert_sent or (record.last_event and record.proven))
     (context.record_and_notify if notify else context.record)(event)

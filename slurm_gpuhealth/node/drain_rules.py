@@ -27,7 +27,7 @@ RMA = "RMA"
 _HOLD_WORDS: dict[str, Phase] = {QUARANTINED: "quarantine", RMA: "rma", NEEDS_PERSON: OPERATOR}
 _MAX_FINDINGS = 64
 _REASONS_KEPT = 4
-_DEAD_DISK = "host-disk"  # after a boot it is only missing, and no line says so
+DEAD_DISK = "host-disk"  # after a boot it is only missing, and no line says so
 
 
 def new_faults(record: Optional[DrainRecord], faults: Sequence[Finding]) -> list[Finding]:
@@ -167,16 +167,15 @@ def record_from_reason(
     elif step == WAITING:
         finding = Finding(check, "fail", gpu, message, action, "wait", transient=True)
         record = with_transients(None, [finding], boot_id, now)
-    elif check == _DEAD_DISK and not step:
+    elif check == DEAD_DISK and not step:
         finding = Finding(check, "fail", gpu, message, action, observable=False)
         findings = (finding._replace(category="host_hardware"),)
         record = DrainRecord(findings, now, boot_id, latched_faults=findings)
     else:
         finding = Finding(check, "fail", gpu, message, action)
         record = DrainRecord((finding,), now, boot_id, config.dcgm.hardware_drain, evidence="")
-        word = step.partition(":")[0]
-        if word in _HOLD_WORDS:
-            record = record._replace(phase=_HOLD_WORDS[word], step=step)
+        if hold := hold_of(step):
+            record = record._replace(phase=hold, step=step)
         elif step or not faulty:  # else no repair was begun, and the checks can tell when it ends
             record = needing_person(
                 record, "the node lost its state" + (f" while {step}" if step else "")
@@ -185,6 +184,11 @@ def record_from_reason(
     return record._replace(
         reasons=(reason,), rebuilt_from=reason, reason_set=True, shown=shown, limit_checked=True
     )
+
+
+def hold_of(step: str) -> Optional[Phase]:
+    """Return the hold that a reason's brackets show, for whoever lacks the record."""
+    return _HOLD_WORDS.get(step.partition(":")[0])
 
 
 def reason_of(record: DrainRecord, config: Config) -> str:
@@ -233,7 +237,7 @@ def after_boot(record: DrainRecord, boot_id: str) -> DrainRecord:
         step = "rebooted" if record.phase == "rebooting" else ""
         record = record._replace(phase="drained", step=step, advice="", command="")
     record = record if record.hold else undiagnosed(record)
-    dead = tuple(fault for fault in record.latched_faults if fault.check == _DEAD_DISK)
+    dead = tuple(fault for fault in record.latched_faults if fault.check == DEAD_DISK)
     return record._replace(
         boot_id=boot_id, boots=record.boots + 1, latched_faults=dead, reboot_asked_at=None
     )

@@ -1,12 +1,9 @@
-"""What an admin does by hand: drain, resume, silence, and approve a repair."""
+"""What an admin does by hand: drain, resume, and approve a repair."""
 
 import getpass
 from collections.abc import Sequence
 from typing import Optional
 
-from slurm_gpuhealth.checks.catalogue import check_names
-from slurm_gpuhealth.checks.overrides import active_silences
-from slurm_gpuhealth.config.parse import unknown_name
 from slurm_gpuhealth.kernel.events import finding_of
 from slurm_gpuhealth.model.drain import DrainRecord
 from slurm_gpuhealth.model.errors import GpuHealthError
@@ -19,21 +16,24 @@ from slurm_gpuhealth.model.finding import (
     reason_for,
     step_of,
 )
+from slurm_gpuhealth.model.report import FIRST_RELEASE, Report, words_for
 from slurm_gpuhealth.model.snapshot import Snapshot
-from slurm_gpuhealth.model.state import Silence
 from slurm_gpuhealth.model.text import printable, shorten
 from slurm_gpuhealth.node import drain_rules
 from slurm_gpuhealth.node.busy import is_resetting
+from slurm_gpuhealth.node.check import logged_findings
 from slurm_gpuhealth.node.collect import collect_and_check
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.node.drain import reconcile_drain
-from slurm_gpuhealth.node.drain_record import CannotStore, update_record
+from slurm_gpuhealth.node.drain_record import update_record
 from slurm_gpuhealth.node.kernel_events import findings_in, only_warning, record_kernel_events
 from slurm_gpuhealth.node.kernel_log import read_kernel_log
 from slurm_gpuhealth.node.limits import RESETTING
 from slurm_gpuhealth.node.ownership import predates_resume
 from slurm_gpuhealth.state.files import DIAGNOSING
 from slurm_gpuhealth.util import log
+
+_OTHER_WAYS = "--validate tests and returns it, and --force returns it untested"
 
 
 class Refused(GpuHealthError):
@@ -52,23 +52,18 @@ def drain_node(context: Context, name: str, reason: str, force: bool) -> str:
     return f"{name}: drained: {reason}"
 
 
-def resume_node(context: Context, name: str, force: bool) -> str:
+def resume_node(context: Context, name: str, force: bool, report: Optional[Report] = None) -> str:
+    """Return a node. Another node is judged by its report, and this one is checked now."""
     node = context.slurm.node(name)
     if not node.drained and not node.down:
         return f"{name}: in service already"
     if not force and not is_ours(node.reason):
-        raise Refused(
-            f"{name} was not drained by gpuhealth (reason: {node.reason}); --force resumes it"
-        )
+        raise Refused(f"{name} was not drained by gpuhealth (reason: {node.reason}); {_OTHER_WAYS}")
     here = name == context.config.node
     if is_resetting(context) if here else (step_of(node.reason) == RESETTING and not force):
         raise Refused(f"{name} is in the middle of a GPU reset; try again when that has ended")
-    if here and not force:
-        health = collect_and_check(context)[0]
-        context.state.save_health(health)
-        faults = health.report.faults
-        if faults:
-            raise Refused(f"{name} is still faulty ({reason_for(faults)}); --force resumes it")
+    if not force and (fault := _own_fault(context) if here else _reported_fault(report)):
+        raise Refused(f"{name} is still faulty ({fault}); after a repair, {_OTHER_WAYS}")
     with context.state_lock():
         (context.slurm.resume if force else context.slurm.undrain)(name)
         record = context.state.drain_record() if here else None
@@ -83,7 +78,28 @@ def resume_node(context: Context, name: str, force: bool) -> str:
         raise Refused(f"{name} is drained again: {context.slurm.node(name).reason}")
     if node.down and not force:
         return f"{name}: no longer drained, but DOWN; --force lifts that too"
-    return f"{name}: back in service"
+    unchecked = "" if here or force or report else ", unchecked, since it has no report"
+    return f"{name}: back in service{unchecked}"
+
+
+def _own_fault(context: Context) -> str:
+    health = collect_and_check(context)[0]
+    context.state.save_health(health)
+    faults = CheckReport(
+        (*health.report.findings, *logged_findings(context, health.snapshot))
+    ).faults
+    return reason_for(faults).removeprefix(PREFIX) if faults else ""
+
+
+def _reported_fault(report: Optional[Report]) -> str:
+    if report is None:
+        return ""
+    if report.release == FIRST_RELEASE:
+        return report.reason.removeprefix(PREFIX) if report.status == "fail" else ""
+    faults = [row for row in report.standing if row.severity == "fail"]
+    if not faults and report.out_since is None:
+        return "its report is older than its drain"
+    return words_for(faults) if faults else ""
 
 
 def handle_admin_resume(context: Context, record: DrainRecord, who: str) -> None:
@@ -114,47 +130,3 @@ def approve(context: Context, record: DrainRecord, repairs: Sequence[RepairActio
     if repairs and not record.diag_only:
         context.state.clear_flag(DIAGNOSING)  # one run for evidence need not be waited for
     return record
-
-
-def silences(context: Context) -> list[Silence]:
-    return active_silences(context.state.persistent().silences, context.clock.time())
-
-
-def silence(context: Context, check: str, gpu: Optional[int], seconds: float, why: str) -> Silence:
-    complaint = unknown_name(check, check_names(context.config))
-    if complaint:
-        raise GpuHealthError(f"{check}: {complaint}")
-    now = context.clock.time()
-    added = Silence(check, gpu, now + seconds, shorten(printable(why), 200), getpass.getuser(), now)
-    _replace_silence(context, check, gpu, added)
-    message = f"{check} silenced by {added.by} for {seconds / 3600:g} h: {added.why}"
-    context.record_and_notify(context.event("action", "silence", message, gpu))
-    context.flush()
-    if context.state.has_drain_record():
-        context.wake_worker()
-    return added
-
-
-def unsilence(context: Context, check: str, gpu: Optional[int]) -> None:
-    if not any((each.check, each.gpu) == (check, gpu) for each in silences(context)):
-        raise GpuHealthError(f"{check}: no such silence; `gpuhealth silence` lists them")
-    _replace_silence(context, check, gpu, None)
-    context.record_and_notify(
-        context.event("action", "unsilence", f"{check} is no longer silenced", gpu)
-    )
-    context.flush()
-
-
-def _replace_silence(
-    context: Context, check: str, gpu: Optional[int], new: Optional[Silence]
-) -> None:
-    with context.state_lock() as locked:
-        kept = [
-            each
-            for each in context.state.persistent().silences
-            if (each.check, each.gpu) != (check, gpu)
-        ]
-        if not locked or not context.state.update_persistent(
-            silences=(*kept, *filter(None, [new]))
-        ):
-            raise CannotStore(f"{context.state.directory} cannot be written; run this as root")

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
-from slurm_gpuhealth.model.drain import DrainRecord
 from slurm_gpuhealth.model.errors import GpuHealthError
-from slurm_gpuhealth.model.finding import RepairAction
+from slurm_gpuhealth.model.finding import Finding, RepairAction, check_of
+from slurm_gpuhealth.model.report import PlanStep
+from slurm_gpuhealth.model.report import Report as NodeReport
+from slurm_gpuhealth.model.request import Request
 from slurm_gpuhealth.model.slurm import NodeState
 from slurm_gpuhealth.node import drain_rules
 from slurm_gpuhealth.node.collect import collect_and_check
@@ -14,16 +16,22 @@ from slurm_gpuhealth.node.drain import reconcile_drain
 from slurm_gpuhealth.node.drain_rules import after_boot
 from slurm_gpuhealth.node.ownership import bare_reason, owner_of
 from slurm_gpuhealth.recovery.admin import approve
-from slurm_gpuhealth.recovery.plan import Facts, Step, preview_plan
+from slurm_gpuhealth.recovery.plan import Facts, preview_plan, words_of
 from slurm_gpuhealth.recovery.worker import Report, facts_of, work
 from slurm_gpuhealth.state.files import WAKE
+
+_OBSERVING = 'policy.mode is "observe", in which nothing is changed'
 
 
 class Plan(NamedTuple):
     node: NodeState
     owner: str
-    record: Optional[DrainRecord] = None
-    steps: Sequence[Step] = ()  # if each of them succeeds
+    since: Optional[float] = None
+    findings: Sequence[Finding] = ()
+    tried: Sequence[str] = ()
+    hold: Optional[str] = None
+    bundle: Optional[str] = None
+    steps: Sequence[PlanStep] = ()  # if each of them succeeds
 
 
 def make_plan(context: Context, approved: Sequence[RepairAction] = ()) -> Plan:
@@ -42,13 +50,26 @@ def make_plan(context: Context, approved: Sequence[RepairAction] = ()) -> Plan:
     record = after_boot(record, boot_id)
     supposed = drain_rules.with_approval(record, approved, config) if approved else record
     facts: Facts = facts_of(context, supposed, node, health)
-    return Plan(node, owner, record, preview_plan(supposed, facts, config.recovery))
+    steps = list(map(words_of, preview_plan(supposed, facts, config.recovery)))
+    tried, bundle = record.attempted_actions, record.evidence or None
+    return Plan(node, owner, record.opened_at, record.findings, tried, record.hold, bundle, steps)
+
+
+def reported_plan(node: NodeState, report: Optional[NodeReport]) -> Plan:
+    """Return another node's plan, as its report gives it."""
+    owner = owner_of(node, None)
+    if owner != "ours" or report is None:
+        return Plan(node, owner, node.reason_time if owner == "ours" else None)
+    faults = [row.finding for row in report.findings if row.severity == "fail"]
+    since, tried = report.out_since or node.reason_time, report.tried.split()
+    hold, bundle = report.hold or None, report.bundle or None
+    return Plan(node, owner, since, faults, tried, hold, bundle, report.plan)
 
 
 def run_manually(context: Context, approved: Sequence[RepairAction], report: Report) -> None:
     """Run the recovery steps, until nothing more can be done now."""
     if context.config.observing:
-        raise GpuHealthError('policy.mode is "observe", in which nothing is changed')
+        raise GpuHealthError(_OBSERVING)
     node = context.slurm.node(context.config.node)
     if owner_of(node, context.state.drain_record()) != "ours":
         return
@@ -65,3 +86,19 @@ def run_manually(context: Context, approved: Sequence[RepairAction], report: Rep
         report("recovery is already running; waiting for it")
         while not work(context, report):
             context.clock.sleep(0.5)
+
+
+def run_on_request(context: Context, request: Request) -> None:
+    """Let the worker go on with the repairs that the request allows, for the drain it was for."""
+    node, record = context.slurm.node(context.config.node), context.state.drain_record()
+    if context.config.observing:
+        raise GpuHealthError(_OBSERVING)
+    if record is None or owner_of(node, record) != "ours":
+        raise GpuHealthError("gpuhealth does not have it drained")
+    # A node that lost its state may have had its reboot already.
+    lost_since = record.rebuilt_from and record.opened_at > request.time
+    if lost_since or check_of(request.reasons.get(node.name, "")) != check_of(node.reason):
+        raise GpuHealthError("its drain has changed; ask again")
+    approve(context, record, request.allow)
+    allowed = f", and allowed: {', '.join(request.allow)}" if request.allow else ""
+    context.record(context.event("action", "recover", f"{request.by} asked to go on{allowed}"))

@@ -20,7 +20,7 @@ from slurm_gpuhealth.node.drain_record import update_record
 from slurm_gpuhealth.recovery.plan import MAX_DIAGNOSES, validation_level
 from slurm_gpuhealth.util.child import Stopped
 
-_FOUND_UNDER_LOAD = (DCGM.name, STRESS_ERROR.name, STRESS_SLOW.name, WRONG_RESULT.name)
+FOUND_UNDER_LOAD = (DCGM.name, STRESS_ERROR.name, STRESS_SLOW.name, WRONG_RESULT.name)
 
 
 def can_validate(config: Config, snapshot: Snapshot, record: DrainRecord) -> bool:
@@ -44,7 +44,7 @@ def validate_node(context: Context, record: DrainRecord, health: HealthReport) -
         return record._replace(diagnoses=record.diagnoses + 1, diagnosed=None)
 
     begun = update_record(context, record, begin)
-    tested, proof = _test(context, begun, health.snapshot)
+    tested, proof = run_test(context, begun, validation_level(begun), health.snapshot)
 
     def conclude(record: DrainRecord) -> DrainRecord:
         if record.diagnoses != begun.diagnoses:  # a new fault came meanwhile
@@ -59,13 +59,16 @@ def validate_node(context: Context, record: DrainRecord, health: HealthReport) -
         return record._replace(evidence=None) if record.hold else record
 
     record = update_record(context, record, conclude)
+    with context.state_lock():
+        if context.state.persistent().new_gpu:
+            context.state.update_persistent(new_gpu="")
     unclear = record.diagnosed == "inconclusive" and record.diagnoses < MAX_DIAGNOSES
     return not unclear or record.diag_only or faulty
 
 
 def _has_own_test(snapshot: Snapshot, record: DrainRecord) -> bool:
     checks = {finding.check for finding in record.findings}
-    if checks.intersection(_FOUND_UNDER_LOAD):
+    if checks.intersection(FOUND_UNDER_LOAD):
         return can_stress(snapshot)
     # No test reaches a GPU in MIG mode, so there the checks clear what the checks have found.
     return can_test(snapshot) or (_has_mig(snapshot) and GHOST_GPU.name not in checks)
@@ -75,10 +78,12 @@ def _has_mig(snapshot: Snapshot) -> bool:
     return any(gpu.mig_enabled for gpu in snapshot.gpus)
 
 
-def _test(context: Context, record: DrainRecord, snapshot: Snapshot) -> tuple[DiagResult, str]:
+def run_test(
+    context: Context, record: DrainRecord, level: int, snapshot: Snapshot
+) -> tuple[DiagResult, str]:
     """Run DCGM, or our own tests where it cannot test the node. Say what passed, if not DCGM."""
     if has_dcgm(context.config, snapshot):
-        tested = diagnose(context, validation_level(record), snapshot)
+        tested = diagnose(context, level, snapshot)
         if tested.result == "fail":
             findings = apply_overrides(tested.findings, context.overrides(), snapshot)
             tested = tested._replace(findings=findings)

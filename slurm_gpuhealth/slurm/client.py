@@ -68,6 +68,9 @@ class Slurm(Protocol):
     def jobs_on(self, node: str) -> list[int]:
         """Return the node's running, suspended and completing jobs."""
 
+    def operators(self) -> set[int]:
+        """Return the user ids of SlurmUser, and of all whose AdminLevel is Operator or more."""
+
 
 def connect(backend: str = "auto", seconds: float = 20, bin_dir: Optional[str] = None) -> Slurm:
     """Return a client, without contacting Slurm. "auto" is pyslurm until that fails."""
@@ -167,6 +170,9 @@ class _Client:
 
     def jobs_on(self, node: str) -> list[int]:
         return sorted(self._request(lambda slurm: slurm.jobs_on(_one_node(node))))
+
+    def operators(self) -> set[int]:
+        return self._commands().operators()
 
     def _commands(self) -> Scontrol:
         return Scontrol(time.monotonic() + self._seconds, self._bin_dir)

@@ -62,6 +62,17 @@ def node_of_host(host: str, environ: Mapping[str, str]) -> Optional[str]:
     return _in_child(lambda: _node_of_host(host, _Files(environ).slurm_conf()))
 
 
+def omits_node(node: str, environ: Mapping[str, str]) -> bool:
+    """Tell whether slurm.conf is that of a cluster, and has no line for this node."""
+
+    def read() -> bool:
+        lines = _Files(environ).slurm_conf()
+        is_whole = any(line.keys() & {"slurmctldhost", "controlmachine"} for line in lines)
+        return is_whole and not any(_names(line, node) for line in _node_lines(lines))
+
+    return bool(_in_child(read))
+
+
 def describe(node: str, slurm_conf: list[Line], gres_conf: list[Line]) -> NodeConf:
     own = [line for line in gres_conf if "nodename" not in line or _names(line, node)]
     settings = {key: value for line in slurm_conf for key, value in line.items()}

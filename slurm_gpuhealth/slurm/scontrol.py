@@ -30,6 +30,8 @@ OUR_COMMENT = re.compile(  # that mark, a verdict, both or nothing
     re.ASCII,
 )
 _OPEN_MODE = re.compile(r"\s--open-mode[=\s]+[\"']?(\w)")
+_OPERATOR = re.compile(r"^UserName=\S*\((\d+)\) .* AdminLevel=(?:Operator|Administrator)$", re.M)
+_SLURM_USER = re.compile(r"^SlurmUser += \S*\((\d+)\)$", re.M)
 _ABSENT = ("", "(null)", "n/a", "N/A")
 _NODE_FIELD = re.compile(r"\n   (Gres|State|Partitions|BootTime)=(\S*)")
 _FIELD = re.compile(r"(?<!\S)(\w+)=(\S*)")
@@ -100,6 +102,11 @@ class Scontrol:
     def jobs_on(self, name: str) -> list[int]:
         jobs = self.squeue(["JobID", "State"], f"--nodelist={name}")
         return [int(job["JobID"]) for job in jobs if answers.holds_nodes(job["State"])]
+
+    def operators(self) -> set[int]:
+        users = self.run("scontrol", "--oneliner", "show", "assoc_mgr", "flags=users")
+        config = self.run("scontrol", "show", "config")
+        return set(map(int, (*_OPERATOR.findall(users), *_SLURM_USER.findall(config))))
 
     def release(self) -> tuple[int, int]:
         """Return scontrol's version, without contacting the controller."""

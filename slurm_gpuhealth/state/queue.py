@@ -92,15 +92,19 @@ _MAX_TEXT = 600
 _EVENT_TEXTS = {
     "drain": ("drained", ""),
     "stuck": ("drained", ""),
-    "needs-person": ("needs a person", "On the node, `gpuhealth recover` shows where it stands."),
-    "quarantine": ("quarantined", "After the repair, release it with `gpuhealth resume`."),
-    "rma": ("needs a GPU replaced", "`gpuhealth bundle` makes the archive for the vendor."),
+    "needs-person": ("needs a person", "`gpuhealth node {node}` shows where it stands."),
+    "quarantine": ("quarantined", "After the repair, run `gpuhealth resume --validate {node}`."),
+    "rma": (
+        "needs a GPU replaced",
+        "`gpuhealth bundle -w {node}` makes the archive for the vendor.",
+    ),
     "hidden-fault": ("has a fault", "It drains for this when it is resumed."),
     "breaker-cap": ("", "Look for a common cause with `gpuhealth status`."),
     "bad-config": ("has a bad config", "Correct it; `gpuhealth config` checks it."),
-    "jobs-failing": ("may be broken", "See `gpuhealth history` there."),
+    "jobs-failing": ("may be broken", "See `gpuhealth history -w {node}`."),
     "job-hang": ("", "The node stays as it is; `gpuhealth job` tells more."),
     "resume": ("", "Nothing to do."),
+    "validation-failed": ("failed its validation", "It stays drained."),
     "power-cap": ("", "Check its cooling."),
 }
 
@@ -147,9 +151,12 @@ def notification_queues(state: State, notify: Notify) -> list[NotificationQueue]
 def notification_text(node: str, event: Event) -> str:
     """Return one line that names the node, what happened and what to do."""
     happened, advice = _EVENT_TEXTS.get(event.name, ("", ""))
+    advice = advice.format(node=node)
+    if unrepaired := event.detail.get("unrepaired"):
+        advice = f"No repair was seen, so jobs may fail there. Unless you made one, {unrepaired}."
     message = event.message.removeprefix(PREFIX)
     named = event.gpu is None or f"GPU{event.gpu}" in message
-    subject = " ".join(filter(None, (node, happened)))
+    subject = " ".join(filter(None, (event.detail.get("nodes", node), happened)))
     line = shorten(printable(f"{subject}: {message}"), _MAX_TEXT)
     line += "" if named else f" (GPU{event.gpu})"
     if jobs := event.detail.get("jobs"):

@@ -3,9 +3,10 @@
 import pytest
 
 from slurm_gpuhealth.checks.external import NETWORK_SLOW
+from slurm_gpuhealth.fleet.requests import new_request
 from slurm_gpuhealth.network import drain
 from slurm_gpuhealth.network.jobs import JobResult
-from slurm_gpuhealth.recovery.admin import silence
+from slurm_gpuhealth.recovery import silences
 from slurm_gpuhealth.recovery.manual import run_manually
 
 FAULT = [NETWORK_SLOW.finding("slow with 2 different good partners")]
@@ -56,7 +57,7 @@ def test_a_test_that_fails_straight_after_a_resume_drains_again(simulation):
 def test_a_silence_an_admins_reason_and_observe_mode_stand(simulation, from_login):
     silenced, theirs, observing = (simulation.node(name) for name in ("n1", "n2", "n3"))
     with silenced.context() as context:
-        silence(context, "network-slow", None, 3600, "a cable is on order")
+        silences.add(context, new_request("silence", (), 3600, check="network-slow").silence)
     simulation.slurm.drain("n2", "fan")
     observing.configure(policy={"mode": "observe"})
     assert "silenced" in decide_on(silenced) and "would drain" in decide_on(observing)

@@ -10,13 +10,14 @@ import slurm_gpuhealth
 from slurm_gpuhealth.checks.catalogue import all_checks
 from slurm_gpuhealth.cli.main import gpuhealth
 from slurm_gpuhealth.config.schema import Config
+from slurm_gpuhealth.fleet.requests import new_request
 from slurm_gpuhealth.hooks.failed_job import _drain_for_halts
 from slurm_gpuhealth.model.slurm import NodeState
 from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.model.state import PersistentState, Silence
 from slurm_gpuhealth.model.verdict import Verdict
 from slurm_gpuhealth.node.decide import Situation, decide
-from slurm_gpuhealth.recovery.admin import silence
+from slurm_gpuhealth.recovery import silences
 from tests.test_safety_guards import fail_with_a_gpu_error
 
 XID = "[    9.100000] NVRM: Xid (PCI:0000:3b:00): 79, pid=7, GPU has fallen off the bus.\n"
@@ -44,9 +45,9 @@ HOW = pytest.mark.parametrize("how", [None, "warn", "off", "silence"])
 
 @pytest.mark.parametrize("check", all_checks(Config()), ids=lambda check: check.name)
 def test_decide_applies_the_overrides_itself(check):
-    def outcome(severities, *silences):
+    def outcome(severities, *silenced):
         fault = check.finding("seen")._replace(severity="fail")
-        config, persistent = Config(checks=severities), PersistentState(silences=silences)
+        config, persistent = Config(checks=severities), PersistentState(silences=silenced)
         return decide(Situation(config, 5, [fault], node=NodeState("n1"), persistent=persistent))[0]
 
     assert outcome({}) == "drained"
@@ -120,6 +121,6 @@ def test_tpu_halts(simulation, how):
     node.configure(checks={"tpu-halt": how} if how in ("warn", "off") else {})
     with node.context() as context:
         if how == "silence":
-            silence(context, "tpu-halt", None, 3600, "test")
+            silences.add(context, new_request("silence", (), 3600, check="tpu-halt").silence)
         _drain_for_halts(context, Verdict("gpu_hardware", cause="a core halted"), Snapshot())
     assert node.in_slurm.drained == (how is None)
