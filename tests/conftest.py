@@ -6,6 +6,7 @@ from hypothesis import settings
 from tests.support.agent import agents_on
 from tests.support.cluster import Cluster
 from tests.support.machine import Machine
+from tests.support.simulated_fleet import SimulatedFleet
 from tests.support.simulation import Simulation
 from tests.support.site import HOOK_FILES, HOOK_LINES, Site, end_workers
 
@@ -37,6 +38,12 @@ def simulation(tmp_path):
     """Stand-in nodes in this process, on the in-memory Slurm and clock."""
     with Simulation(tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+def fleet(simulation, tmp_path, monkeypatch):
+    """The simulation's nodes with a fleet directory, and a login node."""
+    return SimulatedFleet(simulation, tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,7 @@ def test_install_keeps_an_edited_file_and_updates_the_others(venv, machine):
 def test_help_version_and_completion(venv):
     gpuhealth = venv / "bin/gpuhealth"
     assert run(gpuhealth, "--version").startswith("gpuhealth, version ")
-    assert "Check this node:" in run(gpuhealth, "--help")
+    assert "Check a node:" in run(gpuhealth, "--help")
     run(shutil.which("bash"), "-n", input=run(gpuhealth, "completion", "bash"))
     words = {
         "_GPUHEALTH_COMPLETE": "bash_complete",

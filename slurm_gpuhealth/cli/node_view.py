@@ -134,7 +134,7 @@ def _show(view: _View) -> None:
         click.echo(printable(_setup(report)))
     if report.standing:
         click.echo()
-        print_findings([row.finding for row in report.standing])
+        print_findings([row._replace(serial=None) for row in report.standing])
     if node.slurm and (plan := reported_plan(node.slurm, node.report)).steps:
         click.echo()
         print_steps(plan)

@@ -50,7 +50,7 @@ def recover(
 
     Only for a node that gpuhealth drained. --run also retries a node that needed a person,
     and exits 1 if the node is still drained afterwards; with -w, the nodes go on at their next
-    check. `gpuhealth resume` ends a quarantine.
+    check. `gpuhealth resume --validate` ends a quarantine.
 
     \b
     Examples:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Optional, Protocol, Union
 import click
 
 from slurm_gpuhealth.model.codec import encode
-from slurm_gpuhealth.model.finding import Finding, HealthReport
+from slurm_gpuhealth.model.finding import AnyFinding, Finding, HealthReport
 from slurm_gpuhealth.model.report import Skipped
 from slurm_gpuhealth.model.results import check_result, finding_result
 from slurm_gpuhealth.model.snapshot import Gpu
@@ -113,9 +113,9 @@ def print_health(
     click.echo(f"{_coloured(status_text(report.status))}: {verdicts[report.status]}")
 
 
-def print_findings(findings: Sequence[Finding]) -> None:
+def print_findings(findings: Sequence[AnyFinding]) -> None:
     """Print the findings, with one row for a finding that several GPUs share."""
-    alike: dict[Finding, list[int]] = {}
+    alike: dict[AnyFinding, list[int]] = {}
     for finding in findings:
         gpus = alike.setdefault(finding._replace(gpu=None), [])
         gpus += [] if finding.gpu is None else [finding.gpu]
@@ -170,7 +170,7 @@ def health_document(health: HealthReport) -> dict[str, Any]:
     return dict(encode(check_result(health)))
 
 
-def finding_documents(findings: Sequence[Finding]) -> list[dict[str, Any]]:
+def finding_documents(findings: Sequence[AnyFinding]) -> list[dict[str, Any]]:
     return [finding_result(finding)._asdict() for finding in findings]
 
 

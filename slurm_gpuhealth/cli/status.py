@@ -114,7 +114,8 @@ def _oddities(nodes: Sequence[FleetNode]) -> dict[str, list[str]]:
 
 
 def _show(summary: Overview, since: float) -> None:
-    print_table((), map(_row, summary.groups))
+    columns = zip(*map(_row, summary.groups))
+    print_table((), zip(*filter(any, columns)))
     nodes, lost = summary.fleet.nodes, summary.lost
     if remarks := summary.remarks | _oddities(nodes):
         click.echo()

@@ -6,8 +6,14 @@ from typing import Optional
 from slurm_gpuhealth import __version__
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.drain import DrainRecord, StoredPlan
-from slurm_gpuhealth.model.finding import DIAGNOSING, Finding, HealthReport, faults_first
-from slurm_gpuhealth.model.report import Report, ReportFinding
+from slurm_gpuhealth.model.finding import (
+    DIAGNOSING,
+    Finding,
+    HealthReport,
+    ReportFinding,
+    faults_first,
+)
+from slurm_gpuhealth.model.report import Report
 from slurm_gpuhealth.model.text import shorten
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.state import documents

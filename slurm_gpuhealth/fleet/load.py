@@ -12,7 +12,7 @@ from typing import Optional, TypeVar, Union
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.clock import DAY, HOUR, MINUTE, within
 from slurm_gpuhealth.model.errors import GpuHealthError
-from slurm_gpuhealth.model.finding import DIAGNOSING, PREFIX, check_of, step_of
+from slurm_gpuhealth.model.finding import DIAGNOSING, PREFIX, check_of, step_of, words_for
 from slurm_gpuhealth.model.report import (
     FIRST_RELEASE,
     TABLES,
@@ -21,7 +21,6 @@ from slurm_gpuhealth.model.report import (
     Report,
     Skipped,
     Status,
-    words_for,
 )
 from slurm_gpuhealth.model.slurm import NodeState, SlurmError, SlurmUnreachable
 from slurm_gpuhealth.node.context import Context
@@ -241,7 +240,9 @@ def _today(report: Report) -> Optional[tuple[Status, str, str]]:
         return None if report.status == "ok" else (report.status, report.cause, words)
     standing = report.standing
     gravest = [row for row in standing if row.severity == standing[0].severity]
-    return (gravest[0].severity, gravest[0].check, words_for(gravest)) if gravest else None
+    if not gravest:
+        return None
+    return "fail" if gravest[0].severity == "fail" else "warn", gravest[0].check, words_for(gravest)
 
 
 def _age(seconds: float) -> str:

@@ -6,7 +6,8 @@ from typing import NamedTuple, Optional
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.fleet.load import load_reports
 from slurm_gpuhealth.fleet.requests import Addressed, with_requests
-from slurm_gpuhealth.model.report import FIRST_RELEASE, Fleet, FleetNode, Report, ReportFinding
+from slurm_gpuhealth.model.finding import ReportFinding
+from slurm_gpuhealth.model.report import FIRST_RELEASE, Fleet, FleetNode, Report
 from slurm_gpuhealth.model.request import Request
 from slurm_gpuhealth.node.drain_rules import hold_of
 from slurm_gpuhealth.state.requests import NOTES

@@ -5,6 +5,7 @@ import getpass
 import os
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from time import sleep
 from typing import Any, NamedTuple, Optional, Union
 
 from slurm_gpuhealth.checks.overrides import active_silences
@@ -175,4 +176,5 @@ def await_answers(config: Config, request: Request) -> Iterator[tuple[str, Answe
                 yield node.name, answer
             last[node.name] = answer
         last = {name: answer for name, answer in last.items() if not answer.is_final}
-        time.sleep(_POLL_SECONDS if last else 0)
+        if last:
+            sleep(_POLL_SECONDS)

@@ -68,7 +68,7 @@ HOST_FAULTS = (
         ("host", "disk"),
         ("drain", "host_hardware", "inspect"),
         "an NVMe drive stopped answering, and the kernel gave it up",
-        "replace the drive, then run gpuhealth resume",
+        "replace the drive, then run gpuhealth resume --validate",
         "nvme",
         _NVME + r"(?:Removing after probe failure status|Disabling device after reset failure)"
         r": -(?!12\b|22\b)\d",

@@ -1,7 +1,7 @@
 """Findings, the report that holds them, and the drain reason that is made of them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple, Optional
+from typing import Literal, NamedTuple, Optional, Union
 
 from slurm_gpuhealth.model.codec import stored_as
 from slurm_gpuhealth.model.snapshot import Snapshot
@@ -82,6 +82,21 @@ class Finding(NamedTuple):
         return FindingKey(self.check, self.gpu)
 
 
+class ReportFinding(NamedTuple):
+    """A finding, as a fleet report shows it."""
+
+    check: str
+    severity: str = "fail"
+    gpu: Optional[int] = None
+    message: str = ""
+    action: str = ""
+    serial: Optional[str] = None  # of that GPU, even if it has been taken out since
+    cleared: bool = False  # the node was drained for it, and no check sees it now
+
+
+AnyFinding = Union[Finding, ReportFinding]
+
+
 def faults_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda finding: finding.severity != "fail"))
 
@@ -93,7 +108,7 @@ _MAX_ACTION = 90
 _MAX_STEP = 70
 
 
-def reason_for(findings: Sequence[Finding], step: str = "", command: str = "") -> str:
+def reason_for(findings: Sequence[AnyFinding], step: str = "", command: str = "") -> str:
     """Name the first finding and count the rest. The recovery step follows in brackets.
 
     The command is never cut, so that it works when pasted.
@@ -106,6 +121,11 @@ def reason_for(findings: Sequence[Finding], step: str = "", command: str = "") -
     message = printable(first.message).replace(";", ",")
     action = shorten(printable(first.action), min(_MAX_ACTION, max(room - len(message), room // 2)))
     return f"{head} {shorten(message, room - len(action))}{more}; {action}{tail}"[:MAX_LENGTH]
+
+
+def words_for(findings: Sequence[AnyFinding]) -> str:
+    """Return the same words as a drain reason, for use inside a sentence."""
+    return reason_for(findings).removeprefix(PREFIX)
 
 
 def is_ours(reason: str) -> bool:

@@ -5,10 +5,10 @@ Every user can read a report, so none holds a job's name, its output or a kernel
 Field names are keys of the report's file: they are never renamed or removed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple, Optional
 
-from slurm_gpuhealth.model.finding import PREFIX, Finding, reason_for
+from slurm_gpuhealth.model.finding import ReportFinding
 from slurm_gpuhealth.model.request import Answer
 from slurm_gpuhealth.model.state import Silence
 
@@ -135,25 +135,6 @@ class LoadSample(NamedTuple):
     gpu: Optional[int] = None  # that one, if no other is near it
     power_w: Optional[int] = None  # the mean
     throttling: str = ""
-
-
-class ReportFinding(NamedTuple):
-    check: str
-    severity: Literal["warn", "fail"] = "fail"
-    gpu: Optional[int] = None
-    message: str = ""
-    action: str = ""
-    serial: Optional[str] = None  # of that GPU, even if it has been taken out since
-    cleared: bool = False  # the node was drained for it, and no check sees it now
-
-    @property
-    def finding(self) -> Finding:
-        return Finding(*self[:5])
-
-
-def words_for(findings: Sequence[ReportFinding]) -> str:
-    """Name the first finding and count the rest, as a drain reason does."""
-    return reason_for([row.finding for row in findings]).removeprefix(PREFIX)
 
 
 class PlanStep(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
-from slurm_gpuhealth.model.finding import Finding, HealthReport
+from slurm_gpuhealth.model.finding import AnyFinding, HealthReport
 from slurm_gpuhealth.model.verdict import Verdict
 
 
@@ -47,7 +47,7 @@ class ClassifyResult(NamedTuple):
     culprit_ranks: Sequence[int] = ()
 
 
-def finding_result(finding: Finding) -> FindingResult:
+def finding_result(finding: AnyFinding) -> FindingResult:
     return FindingResult._make(getattr(finding, key) for key in FindingResult._fields)
 
 

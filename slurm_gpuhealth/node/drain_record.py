@@ -5,7 +5,7 @@ from typing import Any, Optional
 
 from slurm_gpuhealth.model.drain import OPERATOR, DrainRecord
 from slurm_gpuhealth.model.errors import GpuHealthError
-from slurm_gpuhealth.model.finding import PREFIX, Finding, is_ours, reason_for
+from slurm_gpuhealth.model.finding import Finding, is_ours, words_for
 from slurm_gpuhealth.model.slurm import NodeState
 from slurm_gpuhealth.model.text import shorten
 from slurm_gpuhealth.node import drain_rules as rules
@@ -159,7 +159,7 @@ def _report_under_other_drain(
         return record
     record = record._replace(last_event="other-reason")
     if context.state.save_drain_record(record):
-        reason = reason_for(record.findings).removeprefix(PREFIX)
+        reason = words_for(record.findings)
         message = f"{reason} (the node is already drained: {shorten(node.reason, 80)})"
         gpu, detail = record.findings[0].gpu, _affected_jobs(context, record)
         event = context.event("action", "hidden-fault", message, gpu, detail=detail)

@@ -13,10 +13,10 @@ from slurm_gpuhealth.model.finding import (
     CheckReport,
     RepairAction,
     is_ours,
-    reason_for,
     step_of,
+    words_for,
 )
-from slurm_gpuhealth.model.report import FIRST_RELEASE, Report, words_for
+from slurm_gpuhealth.model.report import FIRST_RELEASE, Report
 from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.model.text import printable, shorten
 from slurm_gpuhealth.node import drain_rules
@@ -88,7 +88,7 @@ def _own_fault(context: Context) -> str:
     faults = CheckReport(
         (*health.report.findings, *logged_findings(context, health.snapshot))
     ).faults
-    return reason_for(faults).removeprefix(PREFIX) if faults else ""
+    return words_for(faults) if faults else ""
 
 
 def _reported_fault(report: Optional[Report]) -> str:

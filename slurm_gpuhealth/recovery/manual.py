@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
 from slurm_gpuhealth.model.errors import GpuHealthError
-from slurm_gpuhealth.model.finding import Finding, RepairAction, check_of
+from slurm_gpuhealth.model.finding import AnyFinding, RepairAction, check_of
 from slurm_gpuhealth.model.report import PlanStep
 from slurm_gpuhealth.model.report import Report as NodeReport
 from slurm_gpuhealth.model.request import Request
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     node: NodeState
     owner: str
     since: Optional[float] = None
-    findings: Sequence[Finding] = ()
+    findings: Sequence[AnyFinding] = ()
     tried: Sequence[str] = ()
     hold: Optional[str] = None
     bundle: Optional[str] = None
@@ -60,7 +60,7 @@ def reported_plan(node: NodeState, report: Optional[NodeReport]) -> Plan:
     owner = owner_of(node, None)
     if owner != "ours" or report is None:
         return Plan(node, owner, node.reason_time if owner == "ours" else None)
-    faults = [row.finding for row in report.findings if row.severity == "fail"]
+    faults = [row for row in report.findings if row.severity == "fail"]
     since, tried = report.out_since or node.reason_time, report.tried.split()
     hold, bundle = report.hold or None, report.bundle or None
     return Plan(node, owner, since, faults, tried, hold, bundle, report.plan)

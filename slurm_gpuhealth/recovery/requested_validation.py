@@ -9,7 +9,7 @@ from typing import Optional
 from slurm_gpuhealth.checks.external import NETWORK_CHECKS
 from slurm_gpuhealth.model.drain import DrainRecord
 from slurm_gpuhealth.model.errors import GpuHealthError
-from slurm_gpuhealth.model.finding import PREFIX, Finding, is_ours, reason_for
+from slurm_gpuhealth.model.finding import Finding, is_ours, words_for
 from slurm_gpuhealth.model.request import Answer, Request
 from slurm_gpuhealth.model.slurm import NodeState, SlurmError
 from slurm_gpuhealth.model.snapshot import Snapshot
@@ -97,7 +97,8 @@ def _validate(context: Context, request: Request, report: Callable[[str], None])
     if node.busy or context.slurm.jobs_on(config.node):
         raise _NotYet("jobs run on it")
     record = state.drain_record() or DrainRecord((), 0)
-    level = request.level or max(int(config.dcgm.hardware_drain), record.level)
+    usual = max(config.dcgm.hardware_drain, record.level)
+    level = request.level or usual
     retested = FOUND_UNDER_LOAD if level and level >= record.level else ()
     snapshot = _require_no_fault(context, retested)
     record = state.drain_record() or record
@@ -144,7 +145,7 @@ def _require_no_fault(
     if faults and all(fault.transient for fault in faults):
         raise _NotYet(f"{faults[0].check} may still clear")
     if faults:
-        raise _Failed(reason_for(faults).removeprefix(PREFIX))
+        raise _Failed(words_for(faults))
     if snapshot.host.confined or (snapshot.driver.state != "ok" and snapshot.bus_gpus):
         raise _Failed("its GPUs cannot all be read; gpuhealth check says why")
     return snapshot
@@ -164,7 +165,7 @@ def _test(
             reconcile_drain(context, tested.faults, snapshot, manual=True)
         now = context.state.drain_record()
         notified = bool(now and now.last_event == "other-reason" and now != record)
-        raise _Failed(reason_for(tested.faults).removeprefix(PREFIX), notified)
+        raise _Failed(words_for(tested.faults), notified)
     if tested.result != "pass":
         raise _Failed(f"its test was inconclusive: {tested.summary}")
     return proof or f"the checks and DCGM level {level} pass"

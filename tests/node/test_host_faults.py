@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 
-from slurm_gpuhealth.recovery.admin import approve, resume_node
+from slurm_gpuhealth.fleet.requests import about_drains
+from slurm_gpuhealth.recovery.admin import Refused, approve, resume_node
+from slurm_gpuhealth.recovery.requested_validation import validate_here
 from tests.support.kernel_lines import MLX
 
 MEMORY = "Memory failure: 0x1f0a4: recovery action for dirty LRU page: Recovered"
@@ -54,7 +56,10 @@ def test_a_dead_drive_outlasts_a_reboot_a_repair_and_a_passing_diagnostic(node):
     node.reboot()
     assert settle(node).startswith("gpuhealth: host-disk")
     with node.context() as context:
-        assert resume_node(context, "n1", force=False) == "n1: back in service"
+        with pytest.raises(Refused, match=r"still faulty \(host-disk.*--validate"):
+            resume_node(context, "n1", force=False)
+        request = about_drains("validate", [node.in_slurm])
+        assert validate_here(context, request, print, wait=False).result == "done"
     assert settle(node) == ""
 
 

@@ -213,6 +213,10 @@ def test_drains_and_undrains(slurm, world, reason):
         assert (slurm.node("n1").drained, slurm.node("n1").reason) == (False, "")
 
 
+def test_without_accounting_only_root_is_an_operator(slurm):
+    assert slurm.operators() == {0}
+
+
 def test_only_resume_clears_down(slurm, world):
     world.down("n1", "fan")
     slurm.drain("n1", "ours")

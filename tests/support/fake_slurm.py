@@ -63,6 +63,7 @@ class FakeSlurm:
         self.before_call = lambda *call: None  # lets a test act between two requests
         self.held = set()  # jobs whose prolog failed
         self.force_requeue_on_fail = False  # as in PrologFlags
+        self.operator_uids = set()
         self.scripts = {}
         self.open_modes = {}  # by job, as its script asks
         self._nodes, self._jobs = {}, {}
@@ -138,6 +139,10 @@ class FakeSlurm:
         if held:
             self.held -= {component.id for component in self._components(job_id)}
         return held
+
+    @_request
+    def operators(self):
+        return {0, *self.operator_uids}
 
     @_request
     def jobs_on(self, node):

@@ -8,7 +8,8 @@ from typing import Any, Optional
 
 from slurm_gpuhealth.fleet.lemons import Lemon
 from slurm_gpuhealth.model.clock import HOUR
-from slurm_gpuhealth.model.report import Entry, FleetNode, Report, ReportFinding, TemperaturePoint
+from slurm_gpuhealth.model.finding import ReportFinding
+from slurm_gpuhealth.model.report import Entry, FleetNode, Report, TemperaturePoint
 from slurm_gpuhealth.model.text import pluralize, printable, shorten
 from slurm_gpuhealth.node.drain_rules import RMA
 
