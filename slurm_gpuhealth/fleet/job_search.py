@@ -1,8 +1,9 @@
 """Find a job, by any of its ids, in Slurm, the nodes' reports and their histories."""
 
+import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Optional
 
@@ -71,14 +72,15 @@ class JobSearch:
         if number in self._searched:
             return
         self._searched.add(number)
-        for node, event in self._read(nodes or self._scope, fleet_history.PARTS, b":%d" % number):
-            related = (event.job, event.detail.get("array_id"), event.detail.get("het_leader"))
-            if number in related:
-                self._events[node][event[:5]] = event
+        # The plain text passes over most files quickly, but a short one is in every line.
+        exact = re.compile(rb'"(?:job|array_id|het_leader)":%d[,}]' % number)
+        parts, text = fleet_history.PARTS, b":%d" % number
+        for node, event in self._read(nodes or self._scope, parts, text, exact.search):
+            self._events[node][event[:5]] = event
 
     def read_faults(self, nodes: Collection[str]) -> None:
         """Read these nodes' faults, and what was done about them."""
-        for node, event in self._read(nodes, ("faults",), b"") if nodes else ():
+        for node, event in self._read(nodes, ("faults",)) if nodes else ():
             if event.kind != "job":
                 self._events[node][event[:5]] = event
 
@@ -102,12 +104,16 @@ class JobSearch:
             yield from ((name, job_end(each)) for each in events.values() if each.kind == "job")
 
     def _read(
-        self, nodes: Optional[Collection[str]], parts: Sequence[fleet_history.Part], text: bytes
+        self,
+        nodes: Optional[Collection[str]],
+        parts: Sequence[fleet_history.Part],
+        text: bytes = b"",
+        keep: Callable[[bytes], object] = bool,
     ) -> Iterator[tuple[str, Event]]:
         directory = self._config.paths.fleet
         if self._live or not directory or self._notes:  # one wait for a dead mount is enough
             return
-        found = fleet_history.read_all(directory, nodes or None, parts, text)
+        found = fleet_history.read_all(directory, nodes or None, parts, text, keep)
         for each in in_time(self._config, found, self._notes):
             if isinstance(each, Skipped):
                 self._skipped.append(each)

@@ -6,7 +6,7 @@ that many jobs push out no fault, and many successes no failed job. Every user c
 
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Optional, Union, get_args
 
 from slurm_gpuhealth.model.codec import decode
@@ -72,10 +72,12 @@ def read_all(
     nodes: Optional[Collection[str]] = None,
     parts: Sequence[Part] = PARTS,
     containing: bytes = b"",
+    keep: Callable[[bytes], object] = bool,
 ) -> Iterator[Union[NodeHistory, Skipped]]:
     """Yield the history of each node that has one, and name the files and lines that are skipped.
 
-    Only lines that contain the given bytes are parsed. Raise OSError if the listing fails.
+    Only lines that contain the given bytes, and that keep() accepts, are parsed.
+    Raise OSError if the listing fails.
     """
     folder = os.path.join(directory, FOLDER)
     if not os.path.lexists(folder):
@@ -89,7 +91,7 @@ def read_all(
         events: list[Event] = []
         for path in (os.path.join(folder, f"{node}.{part}{_SUFFIX}") for part in parts):
             try:
-                since, found, torn = _read(path, node, containing)
+                since, found, torn = _read(path, node, containing, keep)
             except FileNotFoundError:
                 continue
             except (OSError, ValueError) as error:
@@ -134,7 +136,9 @@ def _append(path: str, lines: bytes) -> None:
     write_atomically(path, header + newer)
 
 
-def _read(path: str, node: str, containing: bytes) -> tuple[float, list[Event], int]:
+def _read(
+    path: str, node: str, containing: bytes, keep: Callable[[bytes], object]
+) -> tuple[float, list[Event], int]:
     """Return when the node was first seen, its events, and how many lines are none."""
     data = fleet_files.read(path, MAX_BYTES)[0]
     first, _, rest = data.partition(b"\n")
@@ -143,7 +147,7 @@ def _read(path: str, node: str, containing: bytes) -> tuple[float, list[Event], 
         raise ValueError("it is the history of another node")
     # A node that crashes between two writes appends the same lines again.
     lines = dict.fromkeys(rest.splitlines()) if containing in rest else {}
-    wanted = [line for line in lines if line and containing in line]
+    wanted = [line for line in lines if containing in line and keep(line)]
     events = list(_events(wanted))
     return decode(float, header.get("since")), events, len(wanted) - len(events)
 

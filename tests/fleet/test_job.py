@@ -132,6 +132,19 @@ def test_a_job_is_remembered_after_its_reports_have_dropped_it(machine):
     assert "drain" in [entry["what"] for entry in summary["timeline"]]
 
 
+def test_a_verdict_outlasts_forty_other_failures(simulation, tmp_path):
+    node = simulation.node()
+    node.configure(paths={"fleet": tmp_path / "fleet"})
+    job = simulation.slurm.start_job("n1", uid=os.getuid(), array_id=900, array_task=0)
+    simulation.slurm.finish_job(job, signal=11)
+    node.epilog(job)
+    with node.context() as context:
+        context.record(*(end(100 + n, time=simulation.clock.time() + n) for n in range(40)))
+        write_report(context)
+    assert "crashed" not in (tmp_path / "fleet/n1.json").read_text()
+    assert "no node is to blame: application, the program crashed" in ask(node, "900_0")
+
+
 def test_a_foreign_line_is_named_and_the_rest_is_shown(machine):
     remember(
         machine, a=[broke(8), end(8, time=NOW, het_leader="x"), end(8, time=NOW + 1, advice=1)]

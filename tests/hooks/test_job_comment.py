@@ -1,14 +1,15 @@
 """The verdict in a job's AdminComment. tests/on_slurm/test_job_ids.py has it on a real Slurm."""
 
 import os
+from unittest import mock
 
 import pytest
 
 from slurm_gpuhealth.export.report import write_report
 from slurm_gpuhealth.hooks import job_comment
 from slurm_gpuhealth.model.errors import GpuHealthError
-from slurm_gpuhealth.model.slurm import JobId
-from slurm_gpuhealth.slurm.admin_comment import comment_with
+from slurm_gpuhealth.model.slurm import JobId, UnknownJob
+from slurm_gpuhealth.slurm.admin_comment import comment_with, put_verdict
 
 OURS = "gpuhealth: it broke; see gpuhealth job 8_1"
 
@@ -33,6 +34,25 @@ def test_our_mark_stays_and_so_does_a_sites_comment(old, new):
 def test_a_verdict_stays_one_field_of_one_line():
     said = comment_with("", 'it\'s\n"a|b"\\', JobId(8))
     assert said == "gpuhealth: it`s  a b  ; see gpuhealth job 8"
+
+
+@pytest.mark.parametrize(
+    ("record", "done", "writes"),
+    [
+        ("FAILED|99|", False, True),
+        (f"FAILED|99|{OURS}", True, False),
+        ("FAILED|99|ticket\n5", True, False),
+        ("RUNNING|Unknown|", False, False),  # a site's comment comes with the job's end
+        ("REQUEUED|99|", False, False),
+    ],
+)
+def test_only_the_tasks_own_record_is_written_once_it_has_ended(record, done, writes):
+    """sacct's answer for the task that has its array's id."""
+    rows = f"9|8_0|n1|FAILED|99||\n8|8_1|n1|{record}|\n".replace("|", "\x1f")
+    slurm = mock.Mock(**{"job.side_effect": UnknownJob, "run.return_value": rows})
+    assert put_verdict(slurm, 8, "it broke") == done
+    changes = [call.args[-3:] for call in slurm.run.call_args_list if call.args[0] == "sacctmgr"]
+    assert changes == [("JobID=8_1", "set", f"AdminComment={OURS}")] * writes
 
 
 def run(simulation, tmp_path, status, **policy):
