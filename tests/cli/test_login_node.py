@@ -9,7 +9,7 @@ import pytest
 from tests.node.test_over_time import PENDING, WIDTH, XID_95, starts_a_job
 from tests.recovery.test_fleet_requests import OLD_REPORT
 from tests.support.machine import Machine
-from tests.support.nvidia_smi import write_program
+from tests.support.ssh import stand_in_ssh
 
 COMMANDS = [
     *("check", "snapshot", "diag", "stress", "history", "timeline", "metrics", "bundle -o x"),
@@ -116,15 +116,7 @@ def over_ssh(machine, tmp_path, monkeypatch):
     """n1 is healthy, n2 faulty and n3 unreachable, behind a stand-in for ssh."""
     other = Machine(tmp_path / "n2", "n2")
     other.nvml(PENDING)
-    (tmp_path / "bin").mkdir()
-    cases = "".join(
-        f"{node.name}) echo Welcome; exec /usr/bin/env -i PATH=/usr/bin:/bin"
-        f' {" ".join(f"{key}={value}" for key, value in node.env.items())} sh -c "$2";;\n'
-        for node in (machine, other)
-    )
-    cases += '*) echo "ssh: no route to $1" >&2; exit 255;;'
-    write_program(tmp_path / "bin/ssh", f"shift $(($# - 2)); case $1 in\n{cases}\nesac")
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"))  # no real ssh is within reach
+    stand_in_ssh(tmp_path / "bin", monkeypatch, machine, other)
     return machine
 
 

@@ -9,6 +9,7 @@ from slurm_gpuhealth.model.report import Loss
 from slurm_gpuhealth.state import reports
 from tests.support.fleets import NOW, fleet_of, publish, report
 from tests.support.machine import Machine
+from tests.support.ssh import stand_in_ssh
 
 
 def program(path, text):
@@ -69,15 +70,7 @@ def test_gpu_hours_lost():
 def test_live_asks_each_node_through_ssh(machine, tmp_path, monkeypatch):
     other = Machine(tmp_path / "n2", "n2")
     other.nvml("1.remap_pending=1")
-    (tmp_path / "bin").mkdir()
-    cases = "".join(
-        f"{machine.name}) echo Welcome; exec /usr/bin/env -i PATH=/usr/bin:/bin"
-        f' {" ".join(f"{key}={value}" for key, value in machine.env.items())} sh -c "$2";;\n'
-        for machine in (machine, other)
-    )
-    cases += '*) echo "ssh: no route to $1" >&2; exit 255;;'
-    program(tmp_path / "bin/ssh", f"shift $(($# - 2)); case $1 in\n{cases}\nesac")
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"))  # no real ssh is within reach
+    stand_in_ssh(tmp_path / "bin", monkeypatch, machine, other)
     seen = machine.json("status", "--live", "-w", "n[1-3]")
     assert [(node["status"], node["cause"]) for node in seen["nodes"]] == [
         ("ok", ""),

@@ -4,7 +4,9 @@ from unittest import mock
 
 import pytest
 
+from slurm_gpuhealth.checks.external import NETWORK_SLOW
 from slurm_gpuhealth.model.clock import DAY
+from slurm_gpuhealth.node.drain import drain_manually
 from tests.node.test_over_time import MISMATCH, PENDING, XID_95, in_service, levels
 from tests.support.simulation import Killed
 
@@ -211,3 +213,11 @@ def test_resume_ends_a_hold_once_no_fault_shows(fleet, node):
     fleet.run("resume", "n1")
     fleet.check(node)
     assert in_service(node)
+
+
+def test_dcgm_does_not_clear_what_a_network_test_found(fleet, node):
+    with node.context() as context:
+        drain_manually(context, [NETWORK_SLOW.finding("120 GB/s, beside 360")])
+    fleet.run("resume", "--validate", "n1")
+    fleet.check(node)
+    assert node.in_slurm.drained and "network-test --resume" in fleet.run("status")
