@@ -100,7 +100,7 @@ def _tasks(fleet: Fleet, array: JobId, names: Mapping[int, JobId]) -> list[Task]
         raw for raw, name in names.items() if name.task is not None and name.number == array.number
     }
     members: dict[int, list[FleetNode]] = defaultdict(list)
-    for node in fleet.nodes:
+    for node in fleet.nodes if ours else ():
         report = node.report or Report(node.name, 0)
         ends: dict[int, list[JobEnd]] = defaultdict(list)
         for end in (end for end in report.jobs if end.id in ours):

@@ -54,7 +54,7 @@ class JobSearch:
 
     def names(self) -> dict[int, JobId]:
         """Return, by raw id, the names of the tasks and components that are known so far."""
-        named = [(end.id, _name(end)) for _, end in self._ends()]
+        named = [(end.id, _name(end)) for _, end in self._ends() if end.array_id or end.het_leader]
         named += [(part.id, part.name) for part in self._parts]
         return {raw: name for raw, name in named if name != JobId(name.number)}
 
