@@ -8,6 +8,7 @@ from slurm_gpuhealth.kernel.messages import FABRIC_MANAGER_MESSAGES, MESSAGES
 from slurm_gpuhealth.model.kernel import KernelEvent, KernelRecord
 
 _XIDS_BY_THEIR_TEXT = (74, *range(144, 151), 154)
+NAMES: list[str] = []
 
 
 def xid_check(code: int) -> Optional[Check]:
@@ -26,6 +27,7 @@ def _severity(event: KernelEvent) -> Literal["warn", "fail"]:
 
 
 def _register(name: str, meaning: str, action: str, severity: str) -> None:
+    NAMES.append(name)
     register(name, f"Kernel log: {meaning}", action, severity=severity, source="event")
 
 

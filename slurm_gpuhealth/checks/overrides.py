@@ -1,8 +1,9 @@
-"""Apply what a site has said of single checks: `[checks]` in the config, and silences."""
+"""Apply what a site has said of single checks: `[checks]`, `policy.enforce` and silences."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Optional
 
+from slurm_gpuhealth.config.schema import Policy
 from slurm_gpuhealth.model.finding import IF_INTENDED, REPAIR_ADVICE, Finding, faults_first
 from slurm_gpuhealth.model.gpu_models import vendor_of
 from slurm_gpuhealth.model.snapshot import Snapshot
@@ -34,6 +35,17 @@ def family_of(check: str) -> str:
     """Return xid-N for xid-79, and any name without a number as it is."""
     stem, _, number = check.rpartition("-")
     return f"{stem}-N" if number.isdecimal() else check
+
+
+def enforces(policy: Policy, check: str) -> bool:
+    """Return whether a fault of this check is acted on, and not only recorded."""
+    if policy.mode == "enforce" or check in policy.enforce or family_of(check) in policy.enforce:
+        return True
+    return check == "gpu-busy" and bool(policy.enforce)  # no job may start into our own reset
+
+
+def enforced(policy: Policy, faults: Iterable[Finding]) -> list[Finding]:
+    return [fault for fault in faults if enforces(policy, fault.check)]
 
 
 def active_silences(silences: Iterable[Silence], now: float) -> list[Silence]:

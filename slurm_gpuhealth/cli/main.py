@@ -59,6 +59,7 @@ COMMANDS = {
         "compare": "inventory",
         "lemons": "fleet",
         "stats": "stats",
+        "observed": "observed",
         "blocks": "slice",
         "slice": "slice",
         "report": "fleet",

@@ -145,7 +145,7 @@ def repair(name: Optional[str], live: bool, dry_run: bool, as_json: bool) -> Non
     mode it is a dry run.
     """
     config = settings()
-    dry_run = dry_run or config.observing
+    dry_run = dry_run or config.observe_mode
     repairs = slices.repair_slices(config, _survey(config, live), name, dry_run)
     if as_json:
         print_json({"slices": [_repair_json(result) for result in repairs], "dry_run": dry_run})

@@ -137,6 +137,10 @@ def checked_settings(document: dict[str, Any], place: str, known: KnownNames) ->
             problem = unknown_name(name, [*known(section), *config.scripts])
             if problem:
                 raise GpuHealthError(f"{place}{section}.{name}: {problem}")
+    for name in config.policy.enforce:
+        problem = unknown_name(name, [*known("checks"), *config.scripts])
+        if problem:
+            raise GpuHealthError(f"{place}policy.enforce: {name[:100]}: {problem}")
     return config
 
 

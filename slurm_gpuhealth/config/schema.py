@@ -35,6 +35,7 @@ class Policy(NamedTuple):
     max_requeues: int = 3
     tell_owner: bool = True
     admin_comment: bool = False
+    enforce: tuple[str, ...] = ()  # the checks that act in spite of observe mode
 
 
 class Limits(NamedTuple):
@@ -319,5 +320,14 @@ class Config(NamedTuple):
         return self.limits.hook_seconds + self.transient.prolog_wait
 
     @property
-    def observing(self) -> bool:
+    def observe_mode(self) -> bool:
+        """Return whether nothing acts, other than the checks in policy.enforce."""
         return self.policy.mode == "observe"
+
+    @property
+    def observing(self) -> bool:
+        """Return whether this node drains nothing."""
+        return self.observe_mode and not self.policy.enforce
+
+    def only_observing(self) -> "Config":
+        return self._replace(policy=self.policy._replace(mode="observe", enforce=()))

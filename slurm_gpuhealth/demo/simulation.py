@@ -12,7 +12,7 @@ from slurm_gpuhealth.checks.overrides import Overrides
 from slurm_gpuhealth.checks.registry import CheckInput
 from slurm_gpuhealth.checks.run import run_checks
 from slurm_gpuhealth.classify.run import ExitInfo, classify_job, load_signatures
-from slurm_gpuhealth.config.schema import Config, Recovery
+from slurm_gpuhealth.config.schema import Config, Policy, Recovery
 from slurm_gpuhealth.demo.node import simulated_node, with_gpu
 from slurm_gpuhealth.export import report_past
 from slurm_gpuhealth.export.report import with_health, with_temperatures
@@ -131,7 +131,9 @@ class Simulation:
                 Config(node=name, recovery=_RECOVERY),
                 now,
             )
-            report = report_past.with_events(report, (), self.events(report), False, self._now)[0]
+            report = report_past.with_events(report, (), self.events(report), Policy(), self._now)[
+                0
+            ]
             yield self._with_temperatures(report, 5 if planted == 25 else None)
 
     def events(self, report: Report) -> list[Event]:

@@ -178,7 +178,7 @@ def _updated_report(context: Context, health: HealthReport) -> tuple[Report, Pro
     if (health.snapshot.taken_at or now) < report.time - 0.001 < now:
         health = state.last_health() or health
     drain = state.drain_record()
-    report = with_state(with_health(report, health, drain, config, now), drain, context)
+    report = with_state(with_health(report, health, drain, config, now), health, drain, context)
     try:
         history = History(state, config.limits.history_days)
         delta = history.since(progress.cursor, report_past.window_start(now), now - DAY)
@@ -187,7 +187,7 @@ def _updated_report(context: Context, health: HealthReport) -> tuple[Report, Pro
         delta = None
     if delta:
         new = [event for event in delta.events if RESTORED not in event.detail]
-        report, weeks = report_past.with_events(report, progress.weeks, new, config.observing, now)
+        report, weeks = report_past.with_events(report, progress.weeks, new, config.policy, now)
         progress = Progress(delta.cursor, weeks)
         report = with_temperatures(report, delta.loaded_celsius, delta.temperatures)
     jobs = [

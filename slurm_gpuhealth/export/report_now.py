@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Optional
 
 from slurm_gpuhealth import __version__
+from slurm_gpuhealth.checks.overrides import apply_overrides, enforces
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.drain import DrainRecord, StoredPlan
 from slurm_gpuhealth.model.finding import (
@@ -29,7 +30,8 @@ def with_findings(
 ) -> Report:
     return report._replace(
         release=__version__,
-        observing=config.observing,
+        observing=config.observe_mode,
+        enforced=" ".join(config.policy.enforce),
         hold=(drain and drain.hold) or "",
         tried=" ".join(drain.attempted_actions) if drain else "",
         bundle=(drain and drain.evidence) or "",
@@ -37,15 +39,29 @@ def with_findings(
     )
 
 
-def with_state(report: Report, drain: Optional[DrainRecord], context: Context) -> Report:
+def with_state(
+    report: Report, health: HealthReport, drain: Optional[DrainRecord], context: Context
+) -> Report:
     state = context.state
     plan = drain and documents.load(state.path(PLAN), StoredPlan)
     answers = [answer for answer in state.requests().answers if answer.result]
     return report._replace(
+        would_drain=" ".join(_would_drain(health, context)),
         plan=plan.steps if drain and plan and plan.opened_at == drain.opened_at else (),
         silences=tuple(context.overrides().silences),
         answers=tuple(answers[-_MAX_ANSWERS:]),
     )
+
+
+def _would_drain(health: HealthReport, context: Context) -> list[str]:
+    if not context.config.observe_mode:
+        return []
+    snapshot, persistent = health.snapshot, context.state.persistent()
+    same_boot = persistent.observed_boot_id == snapshot.host.boot_id
+    found = (*health.report.faults, *(persistent.observed_faults if same_boot else ()))
+    findings = apply_overrides(found, context.overrides(), snapshot)
+    checks = {finding.check for finding in findings if finding.severity == "fail"}
+    return sorted(check for check in checks if not enforces(context.config.policy, check))
 
 
 def _findings(

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Optional
 
+from slurm_gpuhealth.checks.overrides import enforces
+from slurm_gpuhealth.config.schema import Policy
 from slurm_gpuhealth.model.clock import DAY, HOUR, MINUTE
 from slurm_gpuhealth.model.event import Event
 from slurm_gpuhealth.model.report import Entry, JobEnd, Loss, Report, Use
@@ -30,18 +32,18 @@ def window_start(now: float) -> float:
 
 
 def with_events(
-    report: Report, weeks: Iterable[Week], events: Iterable[Event], observing: bool, now: float
+    report: Report, weeks: Iterable[Week], events: Iterable[Event], policy: Policy, now: float
 ) -> tuple[Report, tuple[Week, ...]]:
     """Return the report and its weekly totals, with these events added."""
     accumulator = _ReportAccumulator(report, weeks)
-    accumulator.add(events, observing)
+    accumulator.add(events, policy)
     return accumulator.result(window_start(now))
 
 
 def with_older_events(report: Report, events: Iterable[Event]) -> Report:
     """Return the report with these faults, actions and jobs too, however many or old."""
     accumulator = _ReportAccumulator(report, ())
-    accumulator.add(events, observing=False)
+    accumulator.add(events, Policy())
     return accumulator.in_full()
 
 
@@ -68,11 +70,11 @@ class _ReportAccumulator:
         self._weeks = {week.number: week for week in weeks}
         self._gpus = {gpu.gpu: gpu for gpu in report.gpus}
 
-    def add(self, events: Iterable[Event], observing: bool) -> None:
+    def add(self, events: Iterable[Event], policy: Policy) -> None:
         for event in events:
             if event.kind == "job" and event.job is not None:
                 self.add_job(event)
-            elif event.kind == "fault" or (observing and self.would_be_fault(event)):
+            elif event.kind == "fault" or self.would_be_fault(event, policy):
                 self.faults.append(self.entry(event, event.name))
             elif event.kind in ("action", "dcgm", "boot"):
                 self.add_action(event)
@@ -89,12 +91,16 @@ class _ReportAccumulator:
             advice=self._advice,
         )
 
-    def would_be_fault(self, event: Event) -> bool:
+    def would_be_fault(self, event: Event, policy: Policy) -> bool:
         """Return whether enforce mode would record a fault; observe mode records none."""
         severe = event.detail.get("severity") == "fail" or event.detail.get("effect") == "drain"
-        return severe and not any(
-            fault.gpu == event.gpu and abs(event.time - fault.time) < _SAME_FAULT_SECONDS
-            for fault in self.faults[-_MAX_FAULTS:]
+        return (
+            severe
+            and not enforces(policy, event.name)
+            and not any(
+                fault.gpu == event.gpu and abs(event.time - fault.time) < _SAME_FAULT_SECONDS
+                for fault in self.faults[-_MAX_FAULTS:]
+            )
         )
 
     def entry(self, event: Event, name: str) -> Entry:

@@ -7,6 +7,7 @@ time, since the next job's prolog would stop a detached one.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Optional
 
+from slurm_gpuhealth.checks.overrides import enforces
 from slurm_gpuhealth.model.clock import HOUR, MINUTE, within
 from slurm_gpuhealth.model.finding import CheckReport, Finding, HealthReport
 from slurm_gpuhealth.model.gpu_models import vendor_of
@@ -31,7 +32,7 @@ def with_retest(
 ) -> HealthReport:
     """Test a stored fault again before it counts: an admin may have ended it."""
     known = [fault for fault in health.report.faults if fault.check in FABRIC_CHECKS]
-    if not known or (job_id and context.config.observing):
+    if not known or (job_id and not _stops_jobs(context)):
         return health
     from slurm_gpuhealth.diag.quick import retested
     from slurm_gpuhealth.util.child import Stopped
@@ -50,7 +51,7 @@ def with_due_test(
     if any(event.check == _KERNEL_CHECK and event.effect != "note" for event in evaluation.events):
         due = "any-hook"
         _set_due(context, due)
-    if not due or (job_id and (due == "periodic" or context.config.observing)):
+    if not due or (job_id and (due == "periodic" or not _stops_jobs(context))):
         return evaluation
     snapshot, report = evaluation.health
     faults, summary = _test_and_drain(context, snapshot, True, job_id, is_due=True)
@@ -127,6 +128,11 @@ def _test_and_drain(
     with context.state_lock():
         drain = reconcile_drain(context, tested.faults, snapshot)
     return drain.faults, drain.summary
+
+
+def _stops_jobs(context: Context) -> bool:
+    """Return whether the site enforces the test's checks. Else no job waits for it."""
+    return any(enforces(context.config.policy, check) for check in FABRIC_CHECKS)
 
 
 def _seconds(job_id: Optional[int]) -> float:

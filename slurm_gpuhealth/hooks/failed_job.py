@@ -124,7 +124,8 @@ def handle_failed_job(
     if job and job_rules.was_requeued_running(verdict, watched, hook_job, job):
         done.append(finish_requeue(context, hook_job, job, job_record.started_at))
     elif (verdict.proven or verdict.drain) and not told:
-        done.append(requeue_and_notify(context, hook_job, job, verdict, gpu))
+        checks = job_rules.checks_behind(verdict, job_record.events, node_faults)
+        done.append(requeue_and_notify(context, hook_job, job, verdict, gpu, checks))
     if tested and here and not verdict.drain:
         done.append(_if_it_repeats(context, hook_job, verdict, snapshot))
     if not verdict.drain:
@@ -133,7 +134,7 @@ def handle_failed_job(
         from slurm_gpuhealth.network.automatic import start_after_timeout
 
         done.append(start_after_timeout(context, hook_job))
-    comments = context.config.policy.admin_comment and not context.config.observing
+    comments = context.config.policy.admin_comment and not context.config.observe_mode
     if comments and verdict.category != "none":
         # A job that was requeued while it ran has the next count in the environment.
         context.start("comment", SLURM_JOB_RESTART_COUNT=str(hook_job.restarts))
@@ -208,7 +209,9 @@ def _if_it_repeats(
     what = f"jobs of {users} users reported that {verdict.cause}"
     summary = request_diagnostic(context, snapshot, None, what, job.id)
     message = f"{what}, and our CUDA test cannot tell why ({summary})"
-    context.record_and_notify(context.event("action", "jobs-failing", message))
+    context.record_and_notify(
+        context.event("action", "jobs-failing", message), context.config.observe_mode
+    )
     return summary
 
 

@@ -4,10 +4,12 @@ import os
 from collections.abc import Sequence
 from typing import Optional
 
+from slurm_gpuhealth.checks.overrides import enforces
 from slurm_gpuhealth.hooks.job_output import append_lines
 from slurm_gpuhealth.hooks.job_rules import account_detail, why_not_requeue_running
 from slurm_gpuhealth.hooks.requeue import names_of, output_paths, requeue_attempt
 from slurm_gpuhealth.model.clock import MINUTE, within
+from slurm_gpuhealth.model.event import HANG, WOULD_REQUEUE
 from slurm_gpuhealth.model.finding import Category, Finding
 from slurm_gpuhealth.model.job import HookJob
 from slurm_gpuhealth.model.slurm import Job, UnknownJob
@@ -16,9 +18,10 @@ from slurm_gpuhealth.model.state import JobRecord
 from slurm_gpuhealth.model.verdict import Verdict
 from slurm_gpuhealth.model.watch import Notice, Poll, Quiet, Watched
 from slurm_gpuhealth.node.context import Context
+from slurm_gpuhealth.node.observed import record_would
 from slurm_gpuhealth.util import log
 from slurm_gpuhealth.util.as_user import as_user
-from slurm_gpuhealth.watch.faults import fault_under
+from slurm_gpuhealth.watch.faults import fault_under, gravity
 from slurm_gpuhealth.watch.hang import Hang, judge
 from slurm_gpuhealth.watch.peers import read_peers
 from slurm_gpuhealth.watch.ras_port import ask_ras
@@ -32,8 +35,9 @@ def on_fault(
 ) -> None:
     """Act on a new or graver fault under the job, or make up a requeue. Raises SlurmError."""
     watched = context.state.watched(record) or Watched(record.started_at)
-    notice, told = fault_under(record, faults, snapshot), watched.fault
-    is_news = notice and (told is None or notice.fatal > told.fatal)
+    policy = context.config.policy
+    notice, told = fault_under(record, faults, snapshot, policy), watched.fault
+    is_news = notice and (told is None or gravity(notice, policy) > gravity(told, policy))
     job = _running(context, record) if is_news or (told and told.requeue) else None
     if job and notice and is_news:
         wanted = notice.fatal and context.config.watch.on_fault == "requeue"
@@ -44,7 +48,7 @@ def on_fault(
             return  # else each run would tell of it again
         _report_fault(context, record, job, notice, obstacle, snapshot)
     if job and watched.fault and watched.fault.requeue:
-        _requeue(context, job, watched)
+        _requeue(context, job, watched, watched.fault)
 
 
 def on_quiet(context: Context, record: JobRecord, watched: Watched, quiet: Quiet) -> None:
@@ -88,11 +92,17 @@ def _on_hang(context: Context, job: Job, watched: Watched, hang: Hang) -> None:
     if told is None or notice.requeue > told.requeue:
         message = f"job {job.id} {hang.cause}{_outcome(context, notice, obstacle)}"
         event = context.event("action", "job-hang", message, job=job.id, uid=job.uid)
-        context.record_and_notify(event)
+        context.record_and_notify(event, _is_observed(context, notice))
         log.warning(f"periodic: {message}")
-        _tell(context, job, [f"This job {hang.cause}.", _next_step(notice, obstacle, _CANCEL)])
+        lines = [f"This job {hang.cause}.", _next_step(notice, obstacle, _CANCEL)]
+        _tell(context, job, notice, lines)
     if notice.requeue:
-        _requeue(context, job, watched)
+        _requeue(context, job, watched, notice)
+
+
+def _is_observed(context: Context, notice: Notice) -> bool:
+    """Return whether this is only recorded. A hang has no check that policy.enforce could list."""
+    return not enforces(context.config.policy, notice.verdict.check)
 
 
 def _poll_is_due(quiet: Quiet, period: float) -> bool:
@@ -142,7 +152,8 @@ def _report_fault(
     )
     drain = context.state.drain_record()
     named = drain and drain.alert_sent and drain.findings[0].gpu in (None, notice.gpu)
-    (context.record_and_notify if notice.fatal and not named else context.record)(event)
+    notify = notice.fatal and not named and not _is_observed(context, notice)
+    (context.record_and_notify if notify else context.record)(event)
     log.warning(f"periodic: {event.message}")
     place = f"{gpu} on {node}" if gpu else f"node {node}"
     advice = (
@@ -154,12 +165,21 @@ def _report_fault(
         f"While this job runs, {place} has a fault, not your code: {verdict.cause}.",
         _next_step(notice, obstacle, advice),
     ]
-    _tell(context, job, [*lines, f"{node} is drained until it is repaired."] if drain else lines)
+    _tell(
+        context,
+        job,
+        notice,
+        [*lines, f"{node} is drained until it is repaired."] if drain else lines,
+    )
 
 
 def _outcome(context: Context, notice: Notice, obstacle: Optional[str]) -> str:
     if notice.requeue:
-        return "; observe mode, would requeue it" if context.config.observing else "; requeueing it"
+        return (
+            "; observe mode, would requeue it"
+            if _is_observed(context, notice)
+            else "; requeueing it"
+        )
     return f"; not requeued: {obstacle}" if obstacle else ""
 
 
@@ -169,9 +189,11 @@ def _next_step(notice: Notice, obstacle: Optional[str], advice: str) -> str:
     return f"The job is not requeued: {obstacle}. {advice}" if obstacle else advice
 
 
-def _requeue(context: Context, job: Job, watched: Watched) -> None:
+def _requeue(context: Context, job: Job, watched: Watched, notice: Notice) -> None:
     """Requeue the job. Its owner was told before, so that the kept output holds the message."""
-    if not context.config.observing:
+    if _is_observed(context, notice):
+        record_would(context, WOULD_REQUEUE, [notice.verdict.check or HANG], job.id, job.uid)
+    else:
         obstacle = requeue_attempt(context, _hook_job(job), job, why_not_requeue_running)
         if obstacle is None:
             return
@@ -181,7 +203,7 @@ def _requeue(context: Context, job: Job, watched: Watched) -> None:
                 "action", "no-requeue", f"job {job.id} is {message}", job=job.id, uid=job.uid
             )
         )
-        _tell(context, job, [f"The job was {message}. {_CANCEL}"])
+        _tell(context, job, notice, [f"The job was {message}. {_CANCEL}"])
     fault, hang = (each and each._replace(requeue=False) for each in (watched.fault, watched.hang))
     context.state.save_watched(job.id, watched._replace(fault=fault, hang=hang, given_up=True))
 
@@ -200,10 +222,10 @@ def _wrote_within(context: Context, job: Job, seconds: float) -> bool:
     return any(within(moment, context.clock.time(), seconds) for moment in written)
 
 
-def _tell(context: Context, job: Job, lines: Sequence[str]) -> None:
+def _tell(context: Context, job: Job, notice: Notice, lines: Sequence[str]) -> None:
     config, hook_job = context.config, _hook_job(job)
     paths = output_paths(hook_job, job)
-    if paths and config.policy.tell_owner and not config.observing:
+    if paths and config.policy.tell_owner and not _is_observed(context, notice):
         try:
             marked = [f"gpuhealth: {line}" for line in lines]
             append_lines(

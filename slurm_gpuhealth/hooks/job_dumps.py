@@ -130,7 +130,7 @@ def _batch_script(context: Context, job: Optional[Job]) -> str:
 
 def _tell_owner(context: Context, job: HookJob, paths: Sequence[str], verdict: Verdict) -> None:
     config = context.config
-    if not paths or not config.policy.tell_owner or config.observing:
+    if not paths or not config.policy.tell_owner or config.observe_mode:
         return
     lines = [f"gpuhealth: This job hung: {verdict.cause}.", f"gpuhealth: {verdict.advice}"]
     try:

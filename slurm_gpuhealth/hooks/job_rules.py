@@ -31,6 +31,14 @@ def links_that_explain(verdict: Verdict, faults: Sequence[Finding]) -> list[Find
     return [link._replace(degraded=False) for link in lost if stalled and not verdict.proven]
 
 
+def checks_behind(
+    verdict: Verdict, events: Sequence[KernelEvent], faults: Sequence[Finding]
+) -> list[str]:
+    """Return every check that saw the node break under the job. The verdict names only one."""
+    logged = (event.check for event in events if event.effect == "drain")
+    return [verdict.check, *logged, *(fault.check for fault in faults if not fault.degraded)]
+
+
 def why_not_requeue(hook_job: HookJob, job: Job, policy: Policy) -> Optional[str]:
     """Return why a job that failed through a proven fault is not requeued, or None if it is."""
     if policy.requeue and not job.requeue_obstacle:

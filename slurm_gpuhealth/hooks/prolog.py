@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Optional
 
+from slurm_gpuhealth.checks.overrides import enforced, enforces
 from slurm_gpuhealth.collectors.live import LiveProbe
 from slurm_gpuhealth.collectors.nvml import NvmlProbe
 from slurm_gpuhealth.collectors.sysfs import read_boot_id
 from slurm_gpuhealth.config.schema import Config, Notify
+from slurm_gpuhealth.model.event import WOULD_STOP
 from slurm_gpuhealth.model.finding import CheckReport, Finding, HealthReport
 from slurm_gpuhealth.model.job import HookJob, JobGpus
 from slurm_gpuhealth.model.snapshot import Snapshot
@@ -61,9 +63,9 @@ def prolog(
     from slurm_gpuhealth.node.evaluate import evaluate_node, judge_transients
 
     held = gpus_of(own_gpus, health.snapshot)
-    while _only_transient(health, held) and context.clock.monotonic() < deadline:
+    while _only_transient(config, health, held) and context.clock.monotonic() < deadline:
         with context.state_lock():
-            if not _only_transient(judge_transients(context, health), held):
+            if not _only_transient(config, judge_transients(context, health), held):
                 break
         context.clock.sleep(_POLL_SECONDS)
         probe = LiveProbe(config, with_link_errors=False, first=own_gpus)
@@ -73,7 +75,7 @@ def prolog(
         from slurm_gpuhealth.hooks.cuda_test import with_retest
 
         health = with_retest(context, health, job.id)
-    own = [] if config.observing else faults_affecting(health.report.faults, held)
+    own = enforced(config.policy, faults_affecting(health.report.faults, held))
     if any(fault.critical for fault in own):
         stop()
     keys = {gpu.key for gpu in health.snapshot.gpus if gpu.index in held}
@@ -90,9 +92,13 @@ def prolog(
             stop()
         raise
 
-    if not faults_affecting(evaluation.faults, held):
+    affecting = faults_affecting(evaluation.faults, held)
+    if not affecting:
         decision = "starts, on other GPUs" if evaluation.faults else "starts"
-    elif config.observing:
+    elif not enforced(config.policy, affecting):
+        from slurm_gpuhealth.node.observed import record_would
+
+        record_would(context, WOULD_STOP, (fault.check for fault in affecting), job.id, job.uid)
         decision = "would be stopped"
     else:
         stop()
@@ -157,9 +163,8 @@ def dry_run_config(config: Config, scratch_directory: str) -> Config:
     The site's scripts are left out, since we cannot know what they change.
     """
     log.send_to(os.devnull)
-    return config._replace(
+    return config.only_observing()._replace(
         paths=config.paths._replace(state=scratch_directory, fleet=None, textfile=None),
-        policy=config.policy._replace(mode="observe"),
         notify=Notify(),
         scripts={},
     )
@@ -175,8 +180,8 @@ def _wait_for_our_own_work(context: Context, deadline: float) -> Sequence[Findin
     return ()
 
 
-def _only_transient(health: HealthReport, held: Sequence[int]) -> bool:
-    faults = faults_affecting(health.report.faults, held)
+def _only_transient(config: Config, health: HealthReport, held: Sequence[int]) -> bool:
+    faults = enforced(config.policy, faults_affecting(health.report.faults, held))
     return bool(faults) and all(fault.transient for fault in faults)
 
 
@@ -204,7 +209,9 @@ def _has_fault(context: Context) -> bool:
         context, snapshot, usable_baseline(context, snapshot), CheckReport()
     )
     unread = read_kernel_log(context, snapshot).events
-    return bool(health.report.faults) or any(event.effect == "drain" for event in unread)
+    checks = [fault.check for fault in health.report.faults]
+    checks += [event.check for event in unread if event.effect == "drain"]
+    return any(enforces(context.config.policy, check) for check in checks)
 
 
 def _warnings(health: HealthReport) -> str:

@@ -1,9 +1,10 @@
 """Requeue a job that failed through a node fault, and tell its owner why."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Optional
 
+from slurm_gpuhealth.checks.overrides import enforces
 from slurm_gpuhealth.config.schema import Policy
 from slurm_gpuhealth.hooks.job_output import (
     SharedOutput,
@@ -19,10 +20,12 @@ from slurm_gpuhealth.hooks.job_rules import (
     with_slurms_exit,
 )
 from slurm_gpuhealth.model.clock import HOUR, within
+from slurm_gpuhealth.model.event import WOULD_REQUEUE
 from slurm_gpuhealth.model.job import HookJob
 from slurm_gpuhealth.model.slurm import Job, SlurmError, SlurmUnreachable, UnknownJob
 from slurm_gpuhealth.model.verdict import Verdict
 from slurm_gpuhealth.node.context import Context
+from slurm_gpuhealth.node.observed import record_would
 from slurm_gpuhealth.state import documents
 from slurm_gpuhealth.state.files import REQUEUES
 from slurm_gpuhealth.util import log
@@ -43,14 +46,22 @@ class PendingRequeue(NamedTuple):
 
 
 def requeue_and_notify(
-    context: Context, hook_job: HookJob, job: Optional[Job], verdict: Verdict, gpu: Optional[int]
+    context: Context,
+    hook_job: HookJob,
+    job: Optional[Job],
+    verdict: Verdict,
+    gpu: Optional[int],
+    checks: Sequence[str],
 ) -> str:
     """Requeue the job if allowed, append a message to its output, and return a summary.
 
     If Slurm does not answer, both are left to retry_requeues().
     """
-    if context.config.observing:
-        would = job and verdict.proven and not why_not_requeue(hook_job, job, context.config.policy)
+    policy = context.config.policy
+    if not any(enforces(policy, check) for check in checks):
+        would = job and verdict.proven and not why_not_requeue(hook_job, job, policy)
+        if would:
+            record_would(context, WOULD_REQUEUE, checks, hook_job.id, hook_job.uid)
         return f"observe mode, would {'' if would else 'not '}requeue it"
     pending = PendingRequeue(hook_job, verdict, gpu, context.clock.time())
     if not verdict.proven:

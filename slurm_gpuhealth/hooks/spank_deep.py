@@ -4,16 +4,18 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Optional
 
-from slurm_gpuhealth.checks.overrides import apply_overrides
+from slurm_gpuhealth.checks.overrides import apply_overrides, enforced
 from slurm_gpuhealth.diag import run
 from slurm_gpuhealth.diag.dcgm import diagnose, has_dcgm
 from slurm_gpuhealth.model.clock import MINUTE
+from slurm_gpuhealth.model.event import WOULD_STOP
 from slurm_gpuhealth.model.finding import CheckReport, Finding, HealthReport
 from slurm_gpuhealth.model.job import HookJob
 from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.node.drain import reconcile_drain
 from slurm_gpuhealth.node.jobs import faults_affecting
+from slurm_gpuhealth.node.observed import record_would
 from slurm_gpuhealth.node.stopped_jobs import requeue_blocked_job
 from slurm_gpuhealth.util import log
 
@@ -31,10 +33,13 @@ def run_deep_tests(
     if not faults:
         log.info(f"prolog: job {job.id}: {summary}")
         return summary
-    stopping = bool(faults_affecting(faults, record.gpus)) and not config.observing
+    affecting = faults_affecting(faults, record.gpus)
+    stopping = bool(enforced(config.policy, affecting))
     if stopping:
         stop()
         context.state.save_job(record._replace(stopped=True))
+    else:
+        record_would(context, WOULD_STOP, (fault.check for fault in affecting), job.id, job.uid)
     report = health.report._replace(findings=(*faults, *health.report.findings))
     context.state.save_health(HealthReport(health.snapshot, report))
     with context.state_lock():

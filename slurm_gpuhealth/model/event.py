@@ -8,6 +8,10 @@ from slurm_gpuhealth.model.snapshot import Snapshot
 NODE = "node"  # the subject of a counter that belongs to no GPU or port
 RESTORED = "restored"  # in the detail of an event that came back from the fleet directory
 
+# Actions that observe mode only records. Their detail names the check, or else HANG.
+WOULD_DRAIN, WOULD_STOP, WOULD_REQUEUE = "would-drain", "would-stop", "would-requeue"
+HANG = "job-hang"
+
 # Every kind of event that this release writes, and what its name then is.
 EventKind = Literal[
     "job",  # the verdict's category; one for each GPU job that ended here

@@ -153,7 +153,9 @@ class Report(NamedTuple):
     serial: Optional[str] = None
     setup: Setup = Setup()
     release: str = FIRST_RELEASE  # of gpuhealth
-    observing: bool = False
+    observing: bool = False  # even if it enforces some checks
+    enforced: str = ""  # those, with spaces between
+    would_drain: str = ""  # the checks that would drain it now if they were enforced, likewise
     hold: str = ""  # the drain's phase, if only an admin can end it
     tried: str = ""  # the repairs, with spaces between
     bundle: str = ""  # its path on the node

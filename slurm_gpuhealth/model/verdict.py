@@ -67,3 +67,9 @@ class Verdict(NamedTuple):
     event: Optional[KernelEvent] = None  # what asks for the drain, or else what decided
     finding: Optional[Finding] = None  # what asks for the drain, where no event does
     culprit_ranks: tuple[int, ...] = ()  # by PyTorch's dumps; sorted
+
+    @property
+    def check(self) -> str:
+        """Return the check whose evidence decided, or "" if none did."""
+        source = self.finding or self.event
+        return source.check if source else ""

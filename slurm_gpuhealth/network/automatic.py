@@ -23,7 +23,7 @@ def start_after_timeout(context: Context, job: HookJob) -> Optional[str]:
     config, nodes = context.config, expand(job.node_list)
     if len(nodes) < _FEWEST_NODES or nodes[0] != config.node:
         return None
-    if config.observing:
+    if config.observe_mode:
         return "observe mode, would test the network of its nodes"
     # Any user can print a timeout. Slurm refuses a second reservation of one name, so one that
     # holds no node limits the whole cluster until it ends.

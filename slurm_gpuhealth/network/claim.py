@@ -53,7 +53,7 @@ def claim_nodes(
     claim = Claim(nodes, left_out, reservation)
     if reservation or not nodes:
         yield claim
-    elif config.observing:
+    elif config.observe_mode:
         yield claim._replace(note="observe mode reserves no nodes")
     else:
         name = f"{TEST_JOB_PREFIX}test-{int(time.time())}-{os.getpid()}"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Optional
 
-from slurm_gpuhealth.checks.overrides import apply_overrides
+from slurm_gpuhealth.checks.overrides import apply_overrides, enforced
 from slurm_gpuhealth.checks.registry import CheckInput
 from slurm_gpuhealth.model.drain import DrainRecord
 from slurm_gpuhealth.model.finding import Finding, HealthReport, faults_first
@@ -41,8 +41,9 @@ def logged_findings(context: Context, snapshot: Snapshot) -> Sequence[Finding]:
     overrides = context.overrides()
     unread = findings_in(read_kernel_log(context, snapshot).events, overrides, snapshot)
     record, persistent = context.state.drain_record(), context.state.persistent()
-    if not context.config.observing and persistent.observed_boot_id == snapshot.host.boot_id:
-        unread += apply_overrides(persistent.observed_faults, overrides, snapshot)
+    if persistent.observed_boot_id == snapshot.host.boot_id:
+        due = enforced(context.config.policy, persistent.observed_faults)
+        unread += apply_overrides(due, overrides, snapshot)
     if record is None or record.boot_id != (snapshot.host.boot_id or ""):
         return unread
     latched = still_latched(record, overrides, snapshot)

@@ -125,10 +125,10 @@ class Context:
             self._spool_is_long = spool.add(self.state, batch, not routine) % _SPOOL_LIMIT == 0
             self.dirty |= not routine
 
-    def record_and_notify(self, event: Event) -> None:
-        """Record a change that people should hear of."""
+    def record_and_notify(self, event: Event, observed: bool = False) -> None:
+        """Record a change that people should hear of, unless it is only observed."""
         self.record(event)
-        if not self.config.observing and self.config.notify.sinks:
+        if not observed and not self.config.observing and self.config.notify.sinks:
             from slurm_gpuhealth.state.queue import queue_notification
 
             queue_notification(self.state, self.config, event)

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Optional
 
-from slurm_gpuhealth.checks.overrides import Overrides, active_silences, apply_overrides
+from slurm_gpuhealth.checks.overrides import (
+    Overrides,
+    active_silences,
+    apply_overrides,
+    enforced,
+    enforces,
+)
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.clock import HOUR, MINUTE, within
 from slurm_gpuhealth.model.drain import DrainRecord
@@ -20,7 +26,7 @@ from slurm_gpuhealth.node.strikes import count_faults, counts_as_strike, is_repe
 
 Outcome = Literal[
     "in-service",  # no fault, and no drain of ours
-    "would-drain",  # observe mode
+    "would-drain",  # observe mode: no fault is of a check that the site enforces
     "breaker",  # faulty, but too many nodes have drained
     "drained",
     "other-reason",  # faulty, and already drained by someone else, whose reason stands
@@ -57,20 +63,29 @@ class Decision(NamedTuple):
     strikes: Sequence[Finding] = ()  # faults that count toward a quarantine
     held: Sequence[Finding] = ()  # faults that the breaker lets pass
     limit: Optional[Limit] = None  # and by which limit
+    observed: Sequence[Finding] = ()  # faults of checks that the site does not enforce
 
 
 def decide(situation: Situation) -> Decision:
-    config, node, record = situation.config, situation.node, situation.record
-    # 1. The site's severities and silences, whichever way the findings came.
+    # 1. The site's severities, silences and enforced checks, whichever way the findings came.
+    config = situation.config
     silences = active_silences(situation.persistent.silences, situation.now)
     overrides = Overrides(config.checks, silences)
     findings = (*situation.findings, *_left_by_observe_mode(situation))
     faults = [
         f for f in apply_overrides(findings, overrides, situation.snapshot) if f.severity == "fail"
     ]
-    if config.observing:
-        return Decision("would-drain" if faults else "in-service", faults)
+    observed = [fault for fault in faults if not enforces(config.policy, fault.check)]
+    decision = Decision("in-service")
+    if not config.observing:
+        decision = _enforce(enforced(config.policy, faults), overrides, situation)
+    only_observed = observed and decision.outcome == "in-service"
+    outcome = "would-drain" if only_observed else decision.outcome
+    return decision._replace(outcome=outcome, observed=observed)
 
+
+def _enforce(faults: list[Finding], overrides: Overrides, situation: Situation) -> Decision:
+    config, node, record = situation.config, situation.node, situation.record
     # 2. What has become of our earlier drain. A resume forgives only what the reason showed.
     ended = None
     carried: Sequence[Finding] = ()
@@ -176,8 +191,8 @@ def strike_events(strikes: Sequence[Finding], situation: Situation) -> list[Even
 
 def _left_by_observe_mode(situation: Situation) -> Sequence[Finding]:
     persistent = situation.persistent
-    applies = not situation.config.observing and persistent.observed_boot_id == situation.boot_id
-    return persistent.observed_faults if applies else ()
+    same_boot = persistent.observed_boot_id == situation.boot_id
+    return enforced(situation.config.policy, persistent.observed_faults if same_boot else ())
 
 
 def _brought_up_to_date(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Optional
 
+from slurm_gpuhealth.checks.overrides import enforced
 from slurm_gpuhealth.collectors.sysfs import read_boot_id
 from slurm_gpuhealth.model.clock import DAY, MINUTE, within
 from slurm_gpuhealth.model.errors import GpuHealthError
@@ -21,11 +22,10 @@ from slurm_gpuhealth.node.decide import (
     strike_events,
 )
 from slurm_gpuhealth.node.drain_record import close_record, set_reason
+from slurm_gpuhealth.node.observed import latch_observed, record_would_drain
 from slurm_gpuhealth.node.ownership import owner_of
 from slurm_gpuhealth.slurm.site_conf import read_site_conf
 from slurm_gpuhealth.state.files import DIAGNOSING
-
-_MAX_OBSERVED = 64
 
 
 class DrainResult(NamedTuple):
@@ -49,26 +49,27 @@ def reconcile_drain(
     config = context.config
     node, error = None, None
     try:
-        node = None if config.observing else context.slurm.node(config.node)
+        node = None if _only_observes(context, findings) else context.slurm.node(config.node)
     except SlurmError as failure:
         error = failure
     situation = read_situation(context, findings, snapshot, node)._replace(**known)
     decision = decide(situation)
 
-    faults, record, ended = decision.faults, decision.record, decision.ended
-    if decision.outcome == "would-drain":
-        _record_would_drain(context, faults, snapshot)
-        _latch_observed(context, faults, situation)
-        return DrainResult(faults, f"observe mode, would drain: {reason_for(faults)}")
+    record, ended, observed = decision.record, decision.ended, decision.observed
+    faults = [*decision.faults, *observed]
+    record_would_drain(context, observed, snapshot)
     if ended:
         how = f"by {resumed_by}" if ended.reason_set else None
         close_record(context, ended, how, record is None, unrepaired=ended.latched_faults)
     if decision.limit and situation.cluster and record is None:
         record_breaker_hold(context, decision.held, decision.limit)
     stored = _store(context, decision, situation)
+    latch_observed(context, observed, situation, stored)
+    if decision.outcome == "would-drain":
+        return DrainResult(faults, f"observe mode, would drain: {reason_for(faults)}")
     if record is None:
         held = decision.held and f"kept in service by the breaker: {reason_for(decision.held)}"
-        return DrainResult((), held or "")
+        return DrainResult(faults, held or "")
 
     try:
         record = set_reason(context, record, node) if node else record
@@ -96,7 +97,8 @@ def read_situation(
     resumed = record if node and owner_of(node, record) == "resumed" else None
     if resumed and resumed.boot_id != boot_id:
         situation = situation._replace(returns_after_boot=_returns_after_boot(context))
-    faults = (*findings, *persistent.observed_faults, *(resumed.latched_faults if resumed else ()))
+    faults = enforced(config.policy, (*findings, *persistent.observed_faults))
+    faults += resumed.latched_faults if resumed else ()
     lasting = [fault for fault in faults if not fault.transient]
     if rules.new_faults(None if resumed else record, lasting):
         since = now - config.recovery.repeat_days * DAY
@@ -160,18 +162,13 @@ def record_strikes(context: Context, strikes: Sequence[Finding], situation: Situ
         context.record(*strike_events(strikes, situation))
 
 
-def _record_would_drain(context: Context, faults: Sequence[Finding], snapshot: Snapshot) -> None:
-    """Record each drain that we would make once a day, not at every job."""
-    first = faults[0]
-    past = context.past_events(("action",), context.clock.time() - DAY)
-    if not any(
-        (event.detail.get("check"), event.gpu) == (first.check, first.gpu) for event in past
-    ):
-        transient = all(fault.transient for fault in faults)
-        reason, detail = reason_for(faults), {"check": first.check, "transient": transient}
-        context.record(
-            context.event("action", "would-drain", reason, first.gpu, snapshot, detail=detail)
-        )
+def _only_observes(context: Context, findings: Sequence[Finding]) -> bool:
+    """Return whether Slurm need not be asked. A check on trial may fail at every job."""
+    config, state = context.config, context.state
+    if config.observing or not config.observe_mode:
+        return config.observing
+    acts = enforced(config.policy, (*findings, *state.persistent().observed_faults))
+    return bool(findings) and not acts and not state.has_drain_record()
 
 
 def _store(context: Context, decision: Decision, situation: Situation) -> bool:
@@ -183,19 +180,7 @@ def _store(context: Context, decision: Decision, situation: Situation) -> bool:
     stored = record is None or record == before or context.state.save_drain_record(record)
     if decision.ended and not stored:
         context.state.remove_drain_record()
-    if stored and situation.persistent.observed_faults and not context.config.observing:
-        context.state.update_persistent(observed_faults=())
     return stored
-
-
-def _latch_observed(context: Context, faults: Sequence[Finding], situation: Situation) -> None:
-    """Keep faults that no check sees again, so that they drain the node once it enforces."""
-    persistent = situation.persistent
-    earlier = persistent.observed_faults if persistent.observed_boot_id == situation.boot_id else ()
-    logged = (fault for fault in faults if rules.latches(fault) and not fault.degraded)
-    kept = tuple(rules.new_faults(None, [*earlier, *logged]))[:_MAX_OBSERVED]
-    if kept != earlier:
-        context.state.update_persistent(observed_faults=kept, observed_boot_id=situation.boot_id)
 
 
 def _returns_after_boot(context: Context) -> bool:

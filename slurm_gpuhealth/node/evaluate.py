@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, Optional
 
 from slurm_gpuhealth.checks.best_state import applicable, improved, is_complete
+from slurm_gpuhealth.checks.overrides import enforced
 from slurm_gpuhealth.checks.registry import CheckInput
 from slurm_gpuhealth.model.finding import (
     CheckReport,
@@ -113,7 +114,11 @@ def judge_transients(context: Context, health: HealthReport) -> HealthReport:
 
 
 def _observe_mode_has_ended(context: Context) -> bool:
-    return not context.config.observing and bool(context.state.persistent().observed_faults)
+    """Return whether a fault that observe mode has latched is now of an enforced check."""
+    config, state = context.config, context.state
+    return not config.observing and bool(
+        enforced(config.policy, state.persistent().observed_faults)
+    )
 
 
 def _remember_best_state(context: Context, node: CheckInput) -> None:

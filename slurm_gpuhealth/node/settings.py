@@ -106,7 +106,7 @@ def _in_spite_of(error: GpuHealthError, text: Optional[str], file: str, node: st
         config, text = Config(), None
     config = copy.config if copy else config
     if observe or (text is None and not copy):
-        config = config._replace(policy=config.policy._replace(mode="observe"))
+        config = config.only_observing()
     using = "the last good config" if copy else "what can be read"
     # Every user can read a node's report, and a refused value may be a secret.
     cause = str(error).partition(", found ")[0]

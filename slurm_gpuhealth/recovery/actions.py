@@ -19,6 +19,7 @@ from slurm_gpuhealth.node.drain_record import notify_if_stuck, update_record
 from slurm_gpuhealth.node.drain_rules import in_phase
 from slurm_gpuhealth.node.evaluate import evaluate_node
 from slurm_gpuhealth.node.limits import REBOOTING, SAME_SECOND, rebooting_ahead
+from slurm_gpuhealth.node.observed import unlatch_after_reset
 from slurm_gpuhealth.node.reset_rules import reset_group
 from slurm_gpuhealth.recovery.plan import Step, after_reset
 from slurm_gpuhealth.recovery.turns import report_abandoned
@@ -184,6 +185,7 @@ def _reset(
     if failure:
         update_record(context, record, lambda record: in_phase(record, "drained", "reset failed"))
     else:
+        unlatch_after_reset(context, [gpu.index for gpu in gpus])
         update_record(
             context, record, lambda record: in_phase(after_reset(record, group), "drained", "reset")
         )

@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple, Optional
 
 from slurm_gpuhealth.checks.external import CUDA_NOT_READY, GUARD_CHECKS, NETWORK_CHECKS
-from slurm_gpuhealth.config.schema import Recovery
+from slurm_gpuhealth.checks.overrides import enforces
+from slurm_gpuhealth.config.schema import Policy, Recovery
 from slurm_gpuhealth.model.clock import HOUR, MINUTE, within
 from slurm_gpuhealth.model.drain import OPERATOR, DrainRecord
 from slurm_gpuhealth.model.finding import (
@@ -87,6 +88,23 @@ def next_step(record: DrainRecord, facts: Facts, recovery: Recovery) -> Step:
         or (standing and _while_faulty(record, standing, node.name))
         or _validation(record, facts, level)
     )
+
+
+def faults_to_repair(
+    record: DrainRecord, faults: Sequence[Finding], policy: Policy
+) -> list[Finding]:
+    """Leave out the faults of checks that are not enforced, unless they show that a repair failed.
+
+    A GPU that was drained for Xid 79 may be missing or lost after the reboot.
+    """
+    gpus = {finding.gpu for finding in record.findings}
+    return [
+        fault
+        for fault in faults
+        if enforces(policy, fault.check)
+        or fault.check in _HIDE_GPUS
+        or (fault.critical and fault.gpu in gpus)
+    ]
 
 
 def preview_plan(record: DrainRecord, facts: Facts, recovery: Recovery) -> list[Step]:

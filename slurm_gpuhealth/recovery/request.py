@@ -59,7 +59,7 @@ def _skip_reason_on_node(
         context.state.persistent().suspected_at, context.clock.time(), DAY
     ):
         return "diagnostic limit reached (1 per 24 h)"
-    return f"observe mode, would run level {level}" if context.config.observing else None
+    return f"observe mode, would run level {level}" if context.config.observe_mode else None
 
 
 def _skip_reason_in_slurm_or_drain(

@@ -17,7 +17,7 @@ from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.node.decide import with_strikes
 from slurm_gpuhealth.node.drain import read_situation, record_strikes
 from slurm_gpuhealth.node.drain_record import update_record
-from slurm_gpuhealth.recovery.plan import MAX_DIAGNOSES, validation_level
+from slurm_gpuhealth.recovery.plan import MAX_DIAGNOSES, faults_to_repair, validation_level
 from slurm_gpuhealth.util.child import Stopped
 
 FOUND_UNDER_LOAD = (DCGM.name, STRESS_ERROR.name, STRESS_SLOW.name, WRONG_RESULT.name)
@@ -34,7 +34,8 @@ def can_validate(config: Config, snapshot: Snapshot, record: DrainRecord) -> boo
 
 def validate_node(context: Context, record: DrainRecord, health: HealthReport) -> bool:
     """Run the test, and return whether to go on at once. An unclear one is tried again later."""
-    faulty = bool(health.report.faults or record.latched_faults or record.hold)
+    standing = faults_to_repair(record, health.report.faults, context.config.policy)
+    faulty = bool(standing or record.latched_faults or record.hold)
 
     def begin(record: DrainRecord) -> DrainRecord:
         if record.diagnosed_while_faulty and not faulty:

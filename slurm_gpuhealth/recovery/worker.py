@@ -38,6 +38,7 @@ from slurm_gpuhealth.recovery.plan import (
     Facts,
     Step,
     after_check,
+    faults_to_repair,
     next_step,
     preview_plan,
     words_of,
@@ -112,7 +113,7 @@ def facts_of(
 ) -> Facts:
     config = context.config
     snapshot = health.snapshot if health else Snapshot()
-    faults = health.report.faults if health else ()
+    faults = faults_to_repair(record, health.report.faults, config.policy) if health else []
     waiting = record.phase == "waiting"
     if waiting:  # other jobs may run on
         busy = stopped_job_is_ending(context, record.boot_id)

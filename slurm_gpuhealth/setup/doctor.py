@@ -63,9 +63,14 @@ def run_doctor(given_config: Optional[str]) -> Iterator[DoctorResult]:
     yield config_result
     yield from _same_config(named, of_hooks)
     yield from secrets(config)
-    if config.observing:
+    enforced = pluralize(len(config.policy.enforce), "check")
+    if config.observe_mode:
         message = "observe mode: faults are recorded, and nothing is drained"
+        message += "" if config.observing else f" but for the {enforced} in policy.enforce"
         yield DoctorResult("mode", "warn", message, 'set policy.mode = "enforce" once you trust it')
+    elif config.policy.enforce:
+        message = f"every check is enforced, not only the {enforced} in policy.enforce"
+        yield DoctorResult("mode", "warn", message, 'set policy.mode = "observe", or drop the list')
 
     snapshot = take_snapshot(config)
     by_agent = _agent_answers(config)

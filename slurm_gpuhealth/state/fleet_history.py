@@ -31,7 +31,7 @@ _PUBLIC_DETAIL = frozenset(
     """account advice array_id array_task attempt category check effect exit_code failed_gpus
     fault_time gpus gpus_lost het_leader jobs level node_count out_seconds own_fault points_here
     proven severity started_at state suspect transient under_fault waited_for witnessed
-    xids""".split()  # noqa: SIM905
+    xids at_limit""".split()  # noqa: SIM905
 )
 
 

@@ -69,7 +69,8 @@ class EventBatch:
             context = self._context
             for event in events:
                 log.info(f"guard: {event.name}: {event.message}")
-                (context.record_and_notify if event in to_notify else context.record)(event)
+                notify = event in to_notify and not context.config.observe_mode
+                (context.record_and_notify if notify else context.record)(event)
             context.flush()
             for task in tasks:
                 task()

@@ -39,7 +39,7 @@ def cap_clocks(context: Context, mhz: Optional[int]) -> CapResult:
     if not gpus:
         raise GpuHealthError("cannot set the GPU clocks: NVML lists no GPU")
     change = f"capped at {mhz} MHz until the next boot" if mhz else "no longer capped"
-    if config.observing:
+    if config.observe_mode:
         return CapResult(
             "unchanged", mhz or None, f"observe mode: the GPU clocks would be {change}"
         )

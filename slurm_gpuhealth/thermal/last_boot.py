@@ -66,7 +66,7 @@ def report_last_boot(context: Context, boot_id: str) -> None:
     event = context.event("boot", boot.ending, boot.message, detail=encode(boot))
     if boot.is_fault:
         log.warning(boot.message)
-        context.record_and_notify(event)
+        context.record_and_notify(event, context.config.observe_mode)
         _record_strike(context, boot, boot_id)
     else:
         context.record(event)

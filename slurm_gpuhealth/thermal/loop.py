@@ -77,7 +77,7 @@ class ControlLoop:
         heat = heat_of(reading.sensors, profile, self._guard)
         self._stage_state = next_state(before, heat, now, profile, self._guard)
         self._report_stage(before, heat, profile)
-        command = command_for(self._stage_state, heat, profile, self._context.config.observing)
+        command = command_for(self._stage_state, heat, profile, self._context.config.observe_mode)
         self._throttle(command, reading, now)
         self._track(reading, now)
         due = self._sampled_at is None or now - self._sampled_at >= MINUTE
@@ -127,7 +127,7 @@ class ControlLoop:
         elif sensor and not self._hot:
             self._hot = [NODE_HOT.finding(f"{sensor.name} rose to {sensor.celsius:g} C")]
         if profile != "record":
-            would = "observe mode, as if " if self._context.config.observing else ""
+            would = "observe mode, as if " if self._context.config.observe_mode else ""
             self._batch.add(
                 self._context.event(
                     "action",
@@ -168,7 +168,7 @@ class ControlLoop:
         before = self._active
         held = [finding for finding in before.findings if finding.check == THERMAL_HOLD.name]
         if self._stage_state.stage == STOP and not held and heat.sensor:
-            would = "would be" if self._context.config.observing else "was"
+            would = "would be" if self._context.config.observe_mode else "was"
             message = (
                 f"GPU work {would} stopped with {heat.sensor.name} at {heat.sensor.celsius:g} C"
             )

@@ -19,7 +19,7 @@ class Pauses:
 
     def __init__(self, context: Context, undo_log: UndoLog, batch: EventBatch) -> None:
         self._context, self._undo_log, self._batch = context, undo_log, batch
-        self._observing = context.config.observing
+        self._observing = context.config.observe_mode
         self._paused: dict[str, ProcessGroup] = {}  # the first is the one that was heaviest
         self._ending: dict[Pid, float] = {}
 

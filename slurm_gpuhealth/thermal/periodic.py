@@ -47,7 +47,7 @@ def _update_alerts(context: Context, resources: HostResources) -> None:
     findings = (*hold, *alerts.resource_findings(resources, before.findings, guard))
     alerts.save_alerts(context, ActiveAlerts(findings, before.stopped_at))
     for event in alerts.change_events(context, before.findings, findings):
-        context.record_and_notify(event)
+        context.record_and_notify(event, context.config.observe_mode)
     faults = alerts.faults_after_overrides(context, findings)
     if faults != alerts.faults_after_overrides(context, before.findings):
         alerts.update_drain(context, faults)

@@ -43,7 +43,7 @@ class Clocks:
     def close_for_reset(self) -> None:
         """Close NVML for a GPU reset, which also lifts every limit, the cap included."""
         self.close()
-        self._set, self._cap_lost = {}, not self._context.config.observing
+        self._set, self._cap_lost = {}, not self._context.config.observe_mode
 
     def close(self) -> None:
         if self._change:

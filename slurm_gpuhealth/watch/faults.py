@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Optional
 
+from slurm_gpuhealth.checks.overrides import enforces
 from slurm_gpuhealth.classify.verdict import classify
+from slurm_gpuhealth.config.schema import Policy
 from slurm_gpuhealth.kernel.events import finding_of, gpu_of
 from slurm_gpuhealth.model.finding import Finding
 from slurm_gpuhealth.model.kernel import KernelEvent
@@ -18,9 +20,12 @@ _FATAL = {
     *(f"xid-{code}" for code in (46, 62, 79, 95, 119, 120, 140, 158)),
     *("off-bus", "gpu-lost", "amdgpu-reset-failed"),
 }
+_ENFORCE = Policy()
 
 
-def fault_under(job: JobRecord, faults: Sequence[Finding], snapshot: Snapshot) -> Optional[Notice]:
+def fault_under(
+    job: JobRecord, faults: Sequence[Finding], snapshot: Snapshot, policy: Policy = _ENFORCE
+) -> Optional[Notice]:
     """Return the gravest fault under the job, or None.
 
     The job's record has the kernel's events since its start. Of the node's faults, only those
@@ -39,7 +44,12 @@ def fault_under(job: JobRecord, faults: Sequence[Finding], snapshot: Snapshot) -
         if fault.observable and not fault.degraded and not fault.transient:
             fatal = fault.check in _FATAL and fault.gpu in job.gpus
             found.append(Notice(classify((), (), None, None, [fault]), fault.gpu, fatal))
-    return max(found, key=lambda notice: notice.fatal, default=None)
+    return max(found, key=lambda notice: gravity(notice, policy), default=None)
+
+
+def gravity(notice: Notice, policy: Policy) -> tuple[bool, bool]:
+    """Rank a fault. One that is only observed must not hide one that is acted on."""
+    return enforces(policy, notice.verdict.check), notice.fatal
 
 
 def _gpu_of(event: KernelEvent, snapshot: Snapshot) -> Optional[int]:

@@ -54,6 +54,8 @@ def test_a_paste_from_a_web_page(load):
             "limits.probe_second: unknown key; did you mean limits.probe_seconds?",
         ),
         ("[polcy]", "did you mean policy?"),
+        ('policy.enforce = ["remap-pendng"]', "policy.enforce: remap-pendng: unknown check; did"),
+        ('policy.enforce = "xid-79"', "policy.enforce: expected a list"),
         ('mode = "observe"', "did you mean policy.mode?"),
         ('node = "n2"', "node: unknown key"),
         ('[limits]\nprobe_seconds = "30"', "limits.probe_seconds: expected a number, found '30'"),

@@ -92,7 +92,8 @@ def test_observe_mode_logs_one_line_and_changes_nothing(machine, slurm_calls, sy
     )
     assert slurm_calls() == []
     machine.hook("periodic")
-    assert [event["name"] for event in machine.json("history")["events"]] == ["would-drain"]
+    names = [event["name"] for event in machine.json("history")["events"]]
+    assert names == ["would-drain", "would-stop"]
 
 
 def test_lines_from_before_the_first_run_only_warn_and_those_of_a_new_boot_count(

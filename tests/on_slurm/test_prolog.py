@@ -65,6 +65,18 @@ def test_the_job_runs_and_nothing_drains(site, situation):
     assert not site.reason()
 
 
+def test_in_observe_mode_only_a_listed_check_moves_a_job(site):
+    site.n1.configure(policy={"mode": "observe", "enforce": ["remap-pending"]})
+    site.n1.nvml("1.width=8")
+    assert nodes_that_ran(site, run_job(site, "--gres=gpu:4", "-w", "n1")) == ["n1"]
+    site.settle()
+    assert not site.reason()
+    site.n1.nvml("2.remap_pending=1")
+    assert nodes_that_ran(site, run_job(site, "--gres=gpu:4")) == ["n2"]
+    assert site.reason().startswith("gpuhealth: remap-pending GPU2")
+    assert "more)" not in site.reason()
+
+
 def test_a_fault_drains_though_no_state_can_be_written(site):
     block_state(site.n1)
     site.n1.nvml("2.remap_pending=1")

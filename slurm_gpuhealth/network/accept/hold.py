@@ -52,7 +52,7 @@ class Hold:
         self.left_out = {
             name: why
             for name in names
-            if (why := _why_not(states[name], reserved[name], config.observing))
+            if (why := _why_not(states[name], reserved[name], config.observe_mode))
         }
         self.out_of_service = {name for name in names if states[name].drained or states[name].down}
         for name in self.out_of_service.difference(batch):  # a partner must be known to be good
@@ -113,7 +113,7 @@ def hold_nodes(
 ) -> Iterator[Hold]:
     """Reserve the nodes that can be tested. Observe mode reserves and lifts nothing."""
     hold = Hold(config, names, partners)
-    if config.observing or not hold.nodes:
+    if config.observe_mode or not hold.nodes:
         yield hold
         return
     name = f"{_PREFIX}{int(time.time())}-{os.getpid()}"
