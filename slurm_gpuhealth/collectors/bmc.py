@@ -18,8 +18,7 @@ _BAD_STATES = (
     "config error",
     "redundancy lost",
     "redundancy degraded",
-    "insufficient resources",
-    "sufficient from redundant",
+    "non-redundant",
     "transition to critical",
     "transition to non-recoverable",
 )

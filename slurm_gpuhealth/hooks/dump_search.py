@@ -37,8 +37,9 @@ def find_dumps(
     """Return the series of files that the job wrote last. A few of them may be older."""
     home = _home(job)
     texts = (script, *(output.decode(errors="replace") for output in outputs))
-    named = _named_folders(job, home, script, texts)
-    usual = [os.path.join(home, ".cache/torch"), OLD_DEFAULT]
+    named, default = _named_folders(job, home, script, texts)
+    # Older releases of PyTorch ignore XDG_CACHE_HOME.
+    usual = [default, os.path.join(home, ".cache/torch"), OLD_DEFAULT]
     # What the job names is its own, while another job may write to the usual places too.
     for folders in (named, [*usual, *_folders_below([job.work_dir, *beside], job, since)]):
         limit = MAX_RANKS if folders is named else _MAX_ENTRIES
@@ -63,9 +64,11 @@ def _home(job: HookJob) -> str:
         return job.work_dir
 
 
-def _named_folders(job: HookJob, home: str, script: str, texts: Iterable[str]) -> list[str]:
-    """Return the directories that the batch script sets, or that the output mentions."""
-    values = {"HOME": home, "USER": job.user}
+def _named_folders(
+    job: HookJob, home: str, script: str, texts: Iterable[str]
+) -> tuple[list[str], str]:
+    """Return the directories that the script sets or the output mentions, and PyTorch's default."""
+    values = {"HOME": home, "USER": job.user, "XDG_CACHE_HOME": os.path.join(home, ".cache")}
     values |= dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), str(job.id))
     values |= dict.fromkeys(("PWD", "SLURM_SUBMIT_DIR"), job.work_dir)
 
@@ -76,7 +79,8 @@ def _named_folders(job: HookJob, home: str, script: str, texts: Iterable[str]) -
         values[name] = expanded(value)
     prefixes = dict.fromkeys(found for text in texts for found in _NAMED.findall(text))
     folders = (os.path.dirname(os.path.join(job.work_dir, expanded(one))) for one in prefixes)
-    return [folder for folder in dict.fromkeys(folders) if os.path.isabs(folder)][:_MAX_NAMED]
+    named = [folder for folder in dict.fromkeys(folders) if os.path.isabs(folder)][:_MAX_NAMED]
+    return named, os.path.join(job.work_dir, values["XDG_CACHE_HOME"], "torch")
 
 
 def _folders_below(tops: Iterable[str], job: HookJob, since: float) -> list[str]:

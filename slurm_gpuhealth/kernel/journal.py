@@ -19,6 +19,10 @@ _FIELD = re.compile(
     r"(.*(?:\n\1[ \t].*)*)",
     re.MULTILINE,
 )
+# The export form gives a value of several lines after its length, whose zero bytes are gone by now.
+_COUNTED_MESSAGE = re.compile(
+    r"^MESSAGE\n.[\x01-\x08]?(.*?)(?=\n[A-Z_]\w{0,63}=|\Z)", re.MULTILINE | re.DOTALL
+)
 _CURSOR_TIME = re.compile(r";t=([0-9a-f]{1,16});")
 _HEAD_BYTES = 4096
 _MAX_ENTRY_BYTES = 1 << 17
@@ -69,6 +73,8 @@ def _from_json(text: str) -> Entry:
 
 def _from_fields(text: str) -> Entry:
     entry = {name: value.rstrip() for _, name, value in reversed(_FIELD.findall(text))}
+    if counted := _COUNTED_MESSAGE.search(text):
+        entry["MESSAGE"] = counted[1].rstrip()
     if cursor := _CURSOR_TIME.search(text.partition("\n")[0]):
         entry.setdefault("__REALTIME_TIMESTAMP", int(cursor[1], 16))
     return entry

@@ -13,7 +13,10 @@ _MAX_LINE = 600
 # Of srun --label, Open MPI's --tag-output, MPICH's -prepend-rank, and a quoted mail.
 _PREFIX = re.compile(r"^(?: {0,8}\d{1,6}: |\[[\d,]{1,30}\](?:<std\w{3}>:| )|(?:> ?){1,8})", re.M)
 # A row is printed in pieces, so one of these lines can stand in the middle of it.
-_DEBUG = re.compile(r"[\w.-]{1,64}:\d{1,9}:\d{1,9} \[\d{1,3}\] (?:\S{1,200} )?NCCL (?:INFO|WARN)")
+_DEBUG = re.compile(
+    r"(?:\[[\d :.-]{1,40}\] )?[\w.-]{1,64}:\d{1,9}:\d{1,9} \[\d{1,3}\] (?:\S{1,200} ){0,2}"
+    r"NCCL (INFO|WARN)"
+)
 _ROW = re.compile(r"(?<![\w.])(\d{1,18})\s+\d{1,18}\s+[a-z]\w{1,15}\s+(?:[a-z]{2,12}\s+)?(.*)")
 _VALUE = re.compile(r"N/A|-?\d{1,18}(?:\.\d{1,9})?(?:e[+-]\d\d)?\*?", re.ASCII)
 _RANK = re.compile(
@@ -130,10 +133,14 @@ def _judge(table: Table, min_gbps: Optional[float]) -> SavedRun:
 
 def _lines(text: str) -> list[str]:
     """Return the lines without launchers' prefixes and NCCL's log, and with split rows joined."""
-    lines, begun = [], ""
+    lines: list[str] = []
+    begun = ""
     for line in _PREFIX.sub("", text).split("\n"):
         line = line[:_MAX_LINE]
         if debug := "NCCL " in line and _DEBUG.search(line):
+            # A warning begins with a newline of its own.
+            if debug[1] == "WARN" and lines and _ROW.search(lines[-1]) and not _row(lines[-1]):
+                begun = lines.pop()
             begun = f"{begun} {line[: debug.start()]}".rstrip()[:_MAX_LINE]
         elif line.strip():
             lines.append(" ".join(f"{begun} {line}".split()))

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Optional
 
 _ADDRESS = r"[0-9a-fA-F.:]{2,45}"
-# NCCL 2.28.9 leaves out the comma before a missing rank's status.
+# NCCL 2.28.7 and 2.28.9 leave out the comma before a missing rank's status.
 _MISSING_COMMA = re.compile(r'(?<=\d)\s{1,40}(?="status")')
 _GROUP = re.compile(r" *(\d{1,9}) +\d+ +\d+ +[\d-]+ +(\d{1,9}) +(\d{1,9}) +[A-Z]")
 _SECTION = re.compile(r"#(\d{1,9})-\d+ \(([0-9a-f]+)\) ([A-Z]+)")
@@ -23,6 +23,8 @@ _RANK = re.compile(
 )
 _PROCESS = re.compile(rf"  Process (\d{{1,9}}) on node ({_ADDRESS}) managing ")
 _MISSING = re.compile(r"  The missing rank: (\d{1,9})$")
+# The one count of 2.24 and 2.25 has the replays of a CUDA graph on some ranks and not on others.
+_UNSURE_COUNTS = "  Communicator ranks have different collective operation counts"
 _MAX_LINE = 200
 
 
@@ -103,7 +105,7 @@ def _of_text(lines: Sequence[str]) -> Status:
     world = max((ranks for _, _, ranks in groups), default=0)
     whole = {group for group, size, _ in groups if size >= world}
     members: list[_Member] = []
-    counts, missing = [], set()
+    counts, missing, incomplete = [], set(), False
     for head, body in _sections(lines):
         section = _SECTION.match(head)
         if not section:  # INCOMPLETE or DEAD, of the job as a whole
@@ -113,6 +115,7 @@ def _of_text(lines: Sequence[str]) -> Status:
         spans_job = int(section[1]) in whole
         if section[3] == "INCOMPLETE":
             counts.append(f"{section[2]} incomplete")
+            incomplete = True
             members += (_Member(*at, silent=True) for at, _ in _listed(body, spans_job) if at)
             missing |= {int(one[1]) for one in map(_MISSING.match, body) if one and spans_job}
         # "Communicator ranks have different ..." begins each comparison.
@@ -128,7 +131,10 @@ def _of_text(lines: Sequence[str]) -> Status:
     if len(missing) == len({each.process for each in members if each.silent}) == 1:
         # Before 2.26, the process and its rank stand in two sections.
         members = [each._replace(rank=min(missing)) if each.silent else each for each in members]
-    return _status(members, sorted(counts), bool(counts))
+    status = _status(members, sorted(counts), bool(counts))
+    if _UNSURE_COUNTS in lines:
+        return status._replace(stuck=incomplete or any(each.silent for each in members))
+    return status
 
 
 def _sections(lines: Sequence[str]) -> Iterator[tuple[str, list[str]]]:

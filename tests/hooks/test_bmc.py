@@ -49,7 +49,15 @@ def warnings(node, after=601):
 
 @pytest.mark.parametrize(
     "state",
-    ["Failure detected", "Predictive failure", "Redundancy Lost", "Transition to Non-recoverable"],
+    [
+        "Failure detected",
+        "Predictive failure",
+        "Redundancy Lost",
+        "Transition to Non-recoverable",
+        "Non-Redundant: Sufficient from Redundant",
+        "Non-Redundant: Sufficient from Insufficient",
+        "Non-Redundant: Insufficient Resources",
+    ],
 )
 def test_a_discrete_sensor_is_judged_by_its_states(state):
     assert bad_sensors(GOOD + f"S | 01h | ok | 1.1 | {state}\n") == [("S", state)]

@@ -82,6 +82,8 @@ def test_the_owner_and_the_admin_read_which_node_the_others_waited_for(cluster):
     "where",
     [
         {"folder": "../home/.cache/torch"},
+        {"folder": "../cache/torch", "script": "export XDG_CACHE_HOME=$PWD/../cache\n"},
+        {"folder": "../home/.cache/torch", "script": "export XDG_CACHE_HOME=$PWD/../cache\n"},
         {"folder": "../tmp"},
         {"folder": "outputs/run1/comm_traces"},
         {

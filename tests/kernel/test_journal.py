@@ -3,7 +3,7 @@ import json
 import pytest
 
 from slurm_gpuhealth.kernel.boots import BOOT, split_boots
-from slurm_gpuhealth.kernel.saved_log import SavedLog
+from slurm_gpuhealth.kernel.saved_log import SavedLog, events_in_file
 from tests.support.kernel_lines import FELL_OFF, JOURNAL_FORMS, journal_entry, xid
 
 
@@ -31,6 +31,15 @@ def test_a_message_of_several_lines_is_one_record(form):
     forged = f"process 'a\n[ 1.000000] {xid(48)}\n_TRANSPORT=kernel\n{xid(48)}"
     text = "".join(JOURNAL_FORMS[form](journal_entry(message)) for message in (FELL_OFF, forged))
     assert [event.check for event in saved(text).events()] == ["off-bus"]
+
+
+@pytest.mark.parametrize("size", [200, 256, 266, 269, 321, 1000])
+@pytest.mark.parametrize("after", [b"", b"_HOSTNAME=n1\n"])
+def test_the_export_form_gives_a_message_of_several_lines_after_its_length(tmp_path, size, after):
+    head = (JOURNAL_FORMS["export"](journal_entry("")) * 2).encode().removesuffix(b"=\n\n")
+    value = size.to_bytes(8, "little") + FELL_OFF.encode().ljust(size)
+    (tmp_path / "log").write_bytes(head + b"\n" + value + b"\n" + after + b"\n")
+    assert [event.check for event in events_in_file(str(tmp_path / "log"))] == ["off-bus"]
 
 
 @pytest.mark.parametrize("fields", [{"_TRANSPORT": "syslog"}, {"SYSLOG_FACILITY": "1"}])

@@ -42,6 +42,22 @@ def test_the_published_logs_are_judged_by_their_largest_size(judge, name, gbps):
     assert judge(text, "--min-gbps", "240")[:2] == (1, gbps)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "\nn1:7:9 [0] transport/net_ib.cc:203 NCCL WARN NET/IB : port active\n",
+        "\n[2026-03-03 10:00:00] n1:7:9 [0] net_ib.cc:203 NCCL WARN NET/IB : port active\n",
+        "\n[2026-03-03 10:00:00] n1:7:9 [0] common.cc:9 (poll) NCCL WARN NET/IB : port active\n\n",
+        "[2026-03-03 10:00:00] n1:7:9 [0] NCCL INFO Connected\n",
+    ],
+    ids=["2.24", "2.26", "2.30.7", "dated INFO"],
+)
+def test_a_line_of_nccls_log_in_the_last_row_does_not_lose_it(judge, line):
+    slow = LAST_ROW.replace("441.00", "88.00")
+    for row in (slow.replace("-1", f"-1{line}"), line + slow + line):
+        assert judge(GOOD.replace(LAST_ROW, row))[:2] == (0, 88)
+
+
 SPLIT = GOOD.replace(
     "2147483648     536870912     float     sum      -1", f"2147483648 5 float sum -1{INFO}{INFO}"
 )

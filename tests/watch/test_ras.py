@@ -95,6 +95,15 @@ def test_nobody_is_waited_for(answer):
     assert (status.stuck, status.culprits) == (False, ())
 
 
+def test_unequal_counts_before_2_26_prove_no_hang_as_cuda_graphs_skew_them():
+    behind = BEHIND.format(9, 8, AT_5).replace("AllReduce", "collective")
+    status = parse_status(text_status(warnings=behind))
+    assert (status.stuck, status.culprits) == (False, (RANK_5,))
+    dead, incomplete = DEAD.split("\n\n")
+    assert parse_status(text_status(f"{dead}\n\n", behind)).stuck
+    assert parse_status(text_status(f"{incomplete}\n", behind)).stuck
+
+
 def test_the_digest_changes_with_the_counts_alone():
     def text(count):
         return text_status(warnings=BEHIND.format(count, count - 1, AT_5))

@@ -230,6 +230,14 @@ def test_the_dumps_name_the_rank_and_the_logs_keep_a_cause_that_they_show(tmp_pa
     assert (result.category, result.culprit_ranks, result.drain) == ("gpu_hardware", [10], False)
 
 
+@pytest.mark.parametrize("call", ["ncclCommInitRank", "[Rank 2] ncclCommInitRankConfig"])
+def test_the_start_up_lines_of_later_releases_of_nccl_name_the_host(tmp_path, call):
+    data_parallel(4).hang({2: 4}).write(tmp_path / "dumps")
+    start = f"gpu07:51:88 [2] NCCL INFO {call} comm 0x55 rank 2 nranks 4 cudaDev 2 nvmlDev 2\n"
+    (tmp_path / "log").write_text(start + job_logs.TIMEOUT)
+    assert api.classify(tmp_path / "log", flight_recorder=tmp_path / "dumps").host == "gpu07"
+
+
 def test_without_dumps_the_rank_that_waited_is_not_named(tmp_path):
     (tmp_path / "log").write_text(job_logs.TIMEOUT + "\nsrun: error: n1: task 0: Aborted\n")
     result = api.classify(tmp_path / "log")
