@@ -6,7 +6,7 @@ WORKERS ?= 6
 # Name a Python that has pytest, hypothesis and our dependencies, and nothing is installed.
 GPU_PYTHON ?=
 
-.PHONY: demo test test-gpu lint bench soak fuzz
+.PHONY: demo test test-gpu test-packages deb rpm lint bench soak fuzz
 
 demo: $(VENV)/.installed
 	@$(BIN)/gpuhealth demo
@@ -17,6 +17,12 @@ test: $(VENV)/.installed-dev
 
 test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.installed-dev)
 	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -v -s --tb=short tests/gpu/on_hardware.py
+
+deb rpm: $(VENV)/.installed-dev
+	$(BIN)/python packaging/make_package.py $@ $(PACKAGE_OPTIONS)
+
+test-packages: $(VENV)/.installed-dev
+	$(BIN)/pytest -v --tb=short tests/packages/in_debian.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

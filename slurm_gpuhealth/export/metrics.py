@@ -10,6 +10,7 @@ from typing import NamedTuple, Optional
 
 from slurm_gpuhealth import __version__
 from slurm_gpuhealth.checks.overrides import active_silences
+from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.clock import HOUR, MINUTE, within
 from slurm_gpuhealth.model.drain import DrainRecord
 from slurm_gpuhealth.model.errors import GpuHealthError
@@ -75,13 +76,18 @@ def metrics_text(context: Context, health: HealthReport) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode()
 
 
+def textfile_path(config: Config) -> Optional[str]:
+    path = config.paths.textfile
+    if path is not None and (path.endswith(os.sep) or os.path.isdir(path)):
+        return os.path.join(path, _FILE)
+    return path
+
+
 def write_textfile(context: Context, health: Optional[HealthReport] = None) -> None:
     """Replace node_exporter's textfile, from this health report or else the stored one."""
-    path, health = context.config.paths.textfile, health or context.state.last_health()
+    path, health = textfile_path(context.config), health or context.state.last_health()
     if path is None or health is None:
         return
-    if path.endswith(os.sep) or os.path.isdir(path):
-        path = os.path.join(path, _FILE)
     try:
         with context.state.lock("textfile", 5):  # or a slow writer could put back an old state
             write_atomically(path, metrics_text(context, health))

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple, Optional
 
@@ -32,9 +33,10 @@ class Installed(NamedTuple):
 
 DEFAULT_PREFIX = "/opt/gpuhealth"
 _LINES_FILE = "etc/slurm.conf"
+_ROLE = "etc/ansible"  # for the control host, not for a node
 _PACKAGE = Path(__file__).resolve().parents[1]
 _CLIENTS = ("gpuhealth-hook", "ask-agent")
-_PLUGIN = "lib/gpuhealth.so"
+PLUGIN = "lib/gpuhealth.so"
 _PLUGIN_HOOK = "lib/gpuhealth-spank"
 _LIBRARIES = ("libnvidia-ml.so.1", "libcuda.so.1")
 _SCRIPTS = (_PLUGIN_HOOK, "etc/periodic", "epilog/gpuhealth", "prolog/gpuhealth")  # the last wins
@@ -78,9 +80,9 @@ def install(
     texts = {f"lib/{name}": (_PACKAGE / "agent" / name).read_text("utf-8") for name in _CLIENTS}
     texts.update(site_files())
     built = {}
-    plugin = os.path.join(prefix, _PLUGIN)
+    plugin = os.path.join(prefix, PLUGIN)
     if spank:  # first, so that a failure leaves the prefix as it was
-        built[_PLUGIN] = build_plugin(os.path.join(prefix, _PLUGIN_HOOK), _include_places(include))
+        built[PLUGIN] = build_plugin(os.path.join(prefix, _PLUGIN_HOOK), _include_places(include))
     if spank or os.path.exists(plugin):  # its hook must keep in step with the others
         texts[_PLUGIN_HOOK] = (SOURCES / os.path.basename(_PLUGIN_HOOK)).read_text("utf-8")
     values["PACKAGE"] = ascii(str(_PACKAGE / "util"))
@@ -95,6 +97,29 @@ def install(
     return Installation(files, lines, plugstack, list(filter(None, warnings)))
 
 
+def uninstall(prefix: str, keep_scripts: bool) -> None:
+    """Remove what install wrote, but no file that was edited.
+
+    Scripts that are kept do nothing once the package is gone, and exit 0. The manifest stays with
+    them, so that a later install takes up their variables.
+    """
+    manifest = Path(prefix, _MANIFEST)
+    hashes = _stored_hashes(str(manifest))
+    for name, known in hashes.items():
+        path = Path(prefix, name)
+        wanted = keep_scripts and name in _SCRIPTS
+        if not wanted and path.is_file() and _hash(path.read_bytes()) == known:
+            path.unlink()
+        Path(prefix, _NEW_VERSIONS, name).unlink(missing_ok=True)
+    if not keep_scripts:
+        Path(prefix, PLUGIN).unlink(missing_ok=True)
+        manifest.unlink(missing_ok=True)
+    ours = [Path(top, name) for name in hashes for top in (".", _NEW_VERSIONS)]
+    for folder in sorted({folder for path in ours for folder in path.parents}, reverse=True):
+        with suppress(OSError):  # it holds other files
+            Path(prefix, folder).rmdir()
+
+
 def installed_environment(prefix: str) -> dict[str, str]:
     """Return the variables that the hooks under this prefix were given, by any release."""
     scripts = (read_small(os.path.join(prefix, name)) or "" for name in _SCRIPTS)
@@ -106,7 +131,7 @@ def site_files() -> Iterator[tuple[str, str]]:
     root = _PACKAGE / "site_files" if (_PACKAGE / "site_files").is_dir() else _PACKAGE.parent
     for folder in FOLDERS:
         for path in sorted((root / folder).rglob("*")):
-            if path.is_file():
+            if path.is_file() and root / _ROLE not in path.parents:
                 yield str(path.relative_to(root)), path.read_text(encoding="utf-8")
 
 
@@ -119,9 +144,7 @@ def fill_in(text: str, values: Mapping[str, str]) -> str:
     for name, value in values.items():
         placeholder = f"@{name}@"
         lines = [
-            line.replace(placeholder, value)
-            for line in lines
-            if value or placeholder not in line or not line.startswith(("export ", "Environment="))
+            line.replace(placeholder, value) for line in lines if value or placeholder not in line
         ]
     return "".join(lines)
 
@@ -138,8 +161,10 @@ def install_files(
     try:
         done = [_install(prefix, name, text, hashes) for name, text in texts.items()]
         for name, data in built.items():
-            _write(Path(prefix, name), data)  # by a rename: slurmd has the old one mapped
-            done.append(Installed(os.path.join(prefix, name), "written"))
+            target = Path(prefix, name)
+            same = target.is_file() and target.read_bytes() == data
+            _write(target, data)  # by a rename: slurmd has the old one mapped
+            done.append(Installed(str(target), "unchanged" if same else "written"))
         write_atomically(
             manifest, json.dumps({"version": _MANIFEST_VERSION, "files": hashes}).encode()
         )

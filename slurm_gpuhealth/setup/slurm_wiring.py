@@ -46,6 +46,10 @@ class Wiring:
         """Return the config files that the hooks read. None stands for the default file."""
         return {script.config for script in self._scripts.values()}
 
+    def scripts(self) -> list[str]:
+        """Return our scripts that Slurm runs, by whatever way."""
+        return [script.chain[-1] for script in self._scripts.values()]
+
     def safe_pythons(self) -> list[str]:
         """Return the hooks' interpreters that no other user can have changed."""
         return [

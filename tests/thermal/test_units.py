@@ -45,5 +45,8 @@ def test_their_commands_run(units, guarded, unit, key, said):
 
 def test_the_guard_is_told_where_slurm_conf_is_and_no_empty_value(units):
     lines = (units / "gpuhealth-guard.service").read_text().splitlines()
-    settings = [line for line in lines if line.startswith("Environment=")]
-    assert settings == [f"Environment=SLURM_CONF={os.devnull}"]
+    file = units.with_name("environment")
+    assert [line for line in lines if line.startswith("Environment")] == [
+        f"EnvironmentFile=-{file}"
+    ]
+    assert file.read_text().splitlines()[1:] == [f"SLURM_CONF={os.devnull}"]
