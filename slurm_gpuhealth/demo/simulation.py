@@ -107,7 +107,8 @@ class Simulation:
         self._drains[names[19]] = self._fault(names[19], 3, "pcie-width", 2 * DAY, True)
         self._big_job(names[48:96], names[75])
 
-    def reports(self) -> Iterator[Report]:
+    def nodes(self) -> Iterator[tuple[str, HealthReport, Optional[DrainRecord]]]:
+        """Yield each node's name, its last health check and its drain record."""
         canaries = self.canaries_and_good(len(self.names))[0] if self._injected else ()
         for number, name in enumerate(self.names):
             planted = number if self._injected else None
@@ -124,16 +125,16 @@ class Simulation:
             if planted == 18:
                 snapshot = with_fault_readings(snapshot, "power-limit", 3)
                 snapshot = with_gpu(snapshot, 3, vbios="96.00.74.00.0D")
-            report = with_health(
-                Report(name, now),
-                HealthReport(snapshot, checked(snapshot) if planted == 18 else CheckReport()),
-                drain,
-                Config(node=name, recovery=_RECOVERY),
-                now,
-            )
-            report = report_past.with_events(report, (), self.events(report), Policy(), self._now)[
-                0
-            ]
+            report = checked(snapshot) if planted == 18 else CheckReport()
+            yield name, HealthReport(snapshot, report), drain
+
+    def reports(self) -> Iterator[Report]:
+        for number, (name, health, drain) in enumerate(self.nodes()):
+            planted, now = number if self._injected else None, health.snapshot.taken_at or 0
+            config = Config(node=name, recovery=_RECOVERY)
+            report = with_health(Report(name, now), health, drain, config, now)
+            events = self.events(report)
+            report = report_past.with_events(report, (), events, Policy(), self._now)[0]
             yield self._with_temperatures(report, 5 if planted == 25 else None)
 
     def events(self, report: Report) -> list[Event]:
