@@ -10,14 +10,13 @@ from slurm_gpuhealth.cli.remote import require_node
 from slurm_gpuhealth.cli.render import print_json, report_missing
 from slurm_gpuhealth.cli.requests import Result, address, finish, require_slurm
 from slurm_gpuhealth.fleet.load import load_fleet
-from slurm_gpuhealth.fleet.requests import about_drains
+from slurm_gpuhealth.fleet.requests import about_drains, not_meant
 from slurm_gpuhealth.model.report import FleetNode
 from slurm_gpuhealth.model.slurm import SlurmError, SlurmUnreachable
 from slurm_gpuhealth.model.text import printable
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.recovery.admin import Refused, drain_node, resume_node
 from slurm_gpuhealth.recovery.requested_validation import validate_here
-from slurm_gpuhealth.state.reports import node_of
 
 
 @click.command()
@@ -92,30 +91,29 @@ def _resumer(context: Context, names: Sequence[str], force: bool) -> Callable[[s
         return lambda name: resume_node(context, name, force)
     fleet = load_fleet(context.config, others, tables=(), with_slurm=False)
     report_missing(fleet)
-    reports = {node.name: node.report for node in fleet.nodes}
-    unreadable = {node_of(skipped.source) for skipped in fleet.skipped}
-
-    def resume(name: str) -> str:
-        if name in others and not reports[name] and (name in unreadable or fleet.notes):
-            raise Refused(f"{name}'s report cannot be read; --force returns it untested")
-        return resume_node(context, name, force, reports.get(name))
-
-    return resume
+    reported = {node.name: node for node in fleet.nodes}
+    return lambda name: resume_node(context, name, force, reported.get(name))
 
 
 def _validate(context: Context, names: Sequence[str], level: int, wait: bool) -> list[Result]:
     config = context.config
 
-    def excuse(node: FleetNode) -> Optional[Result]:
-        return None if node.out else Result(node.name, True, "in service already")
-
     if list(names) == [config.node]:
         request = about_drains("validate", [context.slurm.node(config.node)], level=level)
         answer = validate_here(context, request, lambda line: click.echo(line, err=True), wait)
         return [Result(config.node, answer.result != "refused", answer.message)]
+    fleet = require_slurm(load_fleet(config, names, tables=()))
+    odd = not_meant(fleet.nodes)
+
+    def excuse(node: FleetNode) -> Optional[Result]:
+        if node.slurm and node.name in odd:
+            why = f"left out, as most of the set is not drained for this: {node.slurm.reason}"
+            return Result(node.name, False, f"{why}; to test it, name it apart")
+        return None if node.out else Result(node.name, True, "in service already")
+
     return address(
         config,
-        require_slurm(load_fleet(config, names, tables=())),
+        fleet,
         lambda asked: about_drains("validate", (node.slurm for node in asked), level=level),
         "tests itself once it is idle, and returns if it passes; `gpuhealth status` follows it",
         excuse,

@@ -50,7 +50,7 @@ def over_ssh(
 
 def require_node(context: Context, gpus_will_do: bool = False) -> Context:
     """Refuse on a host that is no Slurm node. One with GPUs, as a new node, may still be read."""
-    if is_outside_slurm(context):
+    if is_outside_slurm(context, expects_slurm=not gpus_will_do):
         said = f"{context.config.node} is not a Slurm node"
         if not (gpus_will_do and has_gpus(context.config)):
             raise GpuHealthError(f"{said}; name the nodes, as in -w gpu[001-004]")

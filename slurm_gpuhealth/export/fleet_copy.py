@@ -17,7 +17,7 @@ from slurm_gpuhealth.model.drain import DrainRecord
 from slurm_gpuhealth.model.event import RESTORED, Event
 from slurm_gpuhealth.model.finding import is_ours
 from slurm_gpuhealth.model.report import Report, Skipped
-from slurm_gpuhealth.model.request import Taken
+from slurm_gpuhealth.model.request import CUT_SHORT, Answer, Taken
 from slurm_gpuhealth.model.state import PersistentState
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.state import documents, fleet_files, fleet_history, reports
@@ -35,7 +35,16 @@ T = TypeVar("T")
 _MAX_BYTES = 1 << 20
 _EVENTS_AT_ONCE = 5000  # a longer history takes several runs
 # What a boot does not end. Power caps and stopped services end with it.
-_KEPT = ("silences", "counted", "returned_at", "probation_since", "suspected_at", "gpus", "new_gpu")
+_KEPT = (
+    "silences",
+    "seen",
+    "counted",
+    "returned_at",
+    "probation_since",
+    "suspected_at",
+    "gpus",
+    "new_gpu",
+)
 
 
 class Copy(NamedTuple):
@@ -73,6 +82,9 @@ def restore(context: Context) -> Optional[Copy]:
     if copy and trusted:
         _restore_state(context, copy)
         _restore_history(context)
+    elif copy:  # enough to keep a test that crashes the node from running at every boot
+        begun = (each.request for each in copy.requests.answers if each.result == "testing")
+        state.save_requests(Taken(tuple(Answer(name, "refused", CUT_SHORT) for name in begun)))
     if report:
         store(state, report, Progress(weeks=copy.weeks if copy else ()))
     if copy:
@@ -115,8 +127,8 @@ def _read(directory: str, node: str) -> tuple[Optional[Copy], bool]:
         copy = decode(Copy, fleet_files.parse(data, FORMAT, VERSION, "state"))
     except (FileNotFoundError, NotADirectoryError):
         return None, False
-    except ValueError as error:
-        log.error(f"skipped {path}: {error}")
+    except (ValueError, PermissionError) as error:
+        log.error(f"skipped {path}: {fleet_files.error_text(error)}")
         return None, False
     return copy, facts.st_uid in (0, os.geteuid()) and not facts.st_mode & 0o022
 

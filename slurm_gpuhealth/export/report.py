@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Optional
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.export import fleet_copy, report_past
 from slurm_gpuhealth.export.report_load import with_load
-from slurm_gpuhealth.export.report_now import with_findings, with_state
+from slurm_gpuhealth.export.report_now import with_findings, with_observed, with_state
 from slurm_gpuhealth.export.report_store import Progress, load_stored, store
 from slurm_gpuhealth.model.clock import DAY
 from slurm_gpuhealth.model.event import RESTORED
@@ -177,8 +177,8 @@ def _updated_report(context: Context, health: HealthReport) -> tuple[Report, Pro
     # A later run may have overtaken this one.
     if (health.snapshot.taken_at or now) < report.time - 0.001 < now:
         health = state.last_health() or health
-    drain = state.drain_record()
-    report = with_state(with_health(report, health, drain, config, now), health, drain, context)
+    health, drain = with_observed(health, context), state.drain_record()
+    report = with_state(with_health(report, health, drain, config, now), drain, context)
     try:
         history = History(state, config.limits.history_days)
         delta = history.since(progress.cursor, report_past.window_start(now), now - DAY)

@@ -32,6 +32,7 @@ def with_findings(
         release=__version__,
         observing=config.observe_mode,
         enforced=" ".join(config.policy.enforce),
+        would_drain=" ".join(_would_drain(health, config)),
         hold=(drain and drain.hold) or "",
         tried=" ".join(drain.attempted_actions) if drain else "",
         bundle=(drain and drain.evidence) or "",
@@ -39,29 +40,33 @@ def with_findings(
     )
 
 
-def with_state(
-    report: Report, health: HealthReport, drain: Optional[DrainRecord], context: Context
-) -> Report:
+def with_state(report: Report, drain: Optional[DrainRecord], context: Context) -> Report:
     state = context.state
     plan = drain and documents.load(state.path(PLAN), StoredPlan)
     answers = [answer for answer in state.requests().answers if answer.result]
     return report._replace(
-        would_drain=" ".join(_would_drain(health, context)),
         plan=plan.steps if drain and plan and plan.opened_at == drain.opened_at else (),
         silences=tuple(context.overrides().silences),
         answers=tuple(answers[-_MAX_ANSWERS:]),
     )
 
 
-def _would_drain(health: HealthReport, context: Context) -> list[str]:
-    if not context.config.observe_mode:
-        return []
-    snapshot, persistent = health.snapshot, context.state.persistent()
-    same_boot = persistent.observed_boot_id == snapshot.host.boot_id
-    found = (*health.report.faults, *(persistent.observed_faults if same_boot else ()))
-    findings = apply_overrides(found, context.overrides(), snapshot)
-    checks = {finding.check for finding in findings if finding.severity == "fail"}
-    return sorted(check for check in checks if not enforces(context.config.policy, check))
+def with_observed(health: HealthReport, context: Context) -> HealthReport:
+    """Add the faults that observe mode has latched, which no check sees again."""
+    snapshot = health.snapshot
+    latched = context.state.persistent().observed_in(snapshot.host.boot_id)
+    findings = (*apply_overrides(latched, context.overrides(), snapshot), *health.report.findings)
+    distinct = {finding.key: finding for finding in findings}.values()
+    return (
+        health._replace(report=health.report._replace(findings=faults_first(distinct)))
+        if latched
+        else health
+    )
+
+
+def _would_drain(health: HealthReport, config: Config) -> list[str]:
+    checks = {fault.check for fault in health.report.faults} if config.observe_mode else ()
+    return sorted(check for check in checks if not enforces(config.policy, check))
 
 
 def _findings(

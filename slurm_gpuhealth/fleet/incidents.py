@@ -189,14 +189,15 @@ def _hits(node: FleetNode) -> Iterator[Hit]:
     faults = node.report.faults if node.report else ()
     for fault in faults:
         yield Hit(fault.time, node.name, fault.name, fault.gpu)
-    if node.since is None or node.status not in ("fail", "stale"):
+    since = node.report.time if node.report and node.status == "stale" else node.since
+    if since is None or node.status not in ("fail", "stale"):
         return
     # A rack that loses power reports nothing, and without reports there is only Slurm's state.
     if node.status == "stale":
-        yield Hit(node.since, node.name, node.cause)
-    elif not any(fault.time > node.since - MINUTE for fault in faults):
+        yield Hit(since, node.name, node.cause)
+    elif not any(fault.time > since - MINUTE for fault in faults):
         named = _GPU_IN_REASON.match(node.reason)
-        yield Hit(node.since, node.name, node.cause, int(named[1]) if named else None)
+        yield Hit(since, node.name, node.cause, int(named[1]) if named else None)
 
 
 def _time(hit: Hit) -> float:

@@ -151,7 +151,7 @@ def join_node(
     ):
         stale_reason = "it does not answer Slurm"
     if stale_reason:
-        since = report.time if report else since
+        since = since if out or not report else report.time
         last = f"last report: {report.reason}" if report and report.reason else ""
         more = f"Slurm says: {slurm_reason}" if slurm_reason else last
         return node("stale", SILENT, f"{stale_reason}; {more}" if more else stale_reason)

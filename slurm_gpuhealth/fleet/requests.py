@@ -12,12 +12,13 @@ from slurm_gpuhealth.checks.overrides import active_silences
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.fleet.load import in_time, load_fleet
 from slurm_gpuhealth.model.errors import GpuHealthError
-from slurm_gpuhealth.model.finding import check_of
+from slurm_gpuhealth.model.finding import PREFIX, check_of, is_ours, step_of
 from slurm_gpuhealth.model.report import FIRST_RELEASE, Fleet, FleetNode, Skipped
 from slurm_gpuhealth.model.request import LONGEST_SECONDS, Answer, Kind, Request
 from slurm_gpuhealth.model.slurm import NodeState, SlurmError
 from slurm_gpuhealth.model.state import Silence
 from slurm_gpuhealth.node.context import Context
+from slurm_gpuhealth.node.drain_rules import hold_of
 from slurm_gpuhealth.node.ownership import bare_reason
 from slurm_gpuhealth.recovery.fleet_requests import trusted
 from slurm_gpuhealth.slurm.hostlist import expand, fold
@@ -63,8 +64,27 @@ def new_request(
 
 def about_drains(kind: Kind, nodes: Iterable[Optional[NodeState]], **fields: Any) -> Request:
     """Make a request that holds only for the drains that the nodes have now."""
-    reasons = {node.name: bare_reason(node) for node in nodes if node}
-    return new_request(kind, reasons, reasons=reasons, **fields)
+    known = [node for node in nodes if node]
+    reasons = {node.name: bare_reason(node) for node in known}
+    times = {node.name: node.reason_time or 0 for node in known}
+    return new_request(kind, reasons, reasons=reasons, reason_times=times, **fields)
+
+
+def not_meant(nodes: Sequence[FleetNode]) -> set[str]:
+    """Return the nodes of a set whose drain the admin may not know of.
+
+    A range can hold a colleague's drain or a quarantine. Those count only where they are the
+    set's common case: at least half of its nodes, and more than any other.
+    """
+    alike: dict[str, list[str]] = {}
+    for node in (node for node in nodes if node.slurm and node.out):
+        reason = bare_reason(node.slurm) if node.slurm else ""
+        if not is_ours(reason) or hold_of(step_of(reason)) in ("rma", "quarantine"):
+            alike.setdefault(PREFIX if is_ours(reason) else reason, []).append(node.name)
+    groups = sorted(alike.values(), key=len, reverse=True)
+    first, second = (*map(len, groups), 0, 0)[:2]
+    common = 2 * first >= len(nodes) and first > second
+    return {name for group in groups[common:] for name in group}
 
 
 def send(config: Config, request: Request) -> Request:

@@ -15,7 +15,7 @@ from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.node.busy import is_resetting
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.recovery.new_gpu import diagnose_new_gpu, notice_new_gpus
-from slurm_gpuhealth.state.files import FLEET_COPY, REQUESTS, RESETTING
+from slurm_gpuhealth.state.files import REQUESTS, RESETTING
 from slurm_gpuhealth.util import log
 
 _FRESH_BOOT_SECONDS = 30 * MINUTE
@@ -90,9 +90,8 @@ def _follow_fleet(context: Context) -> None:
     from slurm_gpuhealth.recovery.fleet_requests import take_requests
 
     try:
-        if not context.state.has(FLEET_COPY):
-            with context.state.lock("report", context.config.limits.file_seconds):
-                restore(context)
+        with context.state.lock("report", context.config.limits.file_seconds):
+            restore(context)
         take_requests(context)
     except GpuHealthError as error:
         log.error(f"periodic: {error}")

@@ -200,7 +200,7 @@ class FleetNode(NamedTuple):
     step: str = ""
     cause: str = ""  # the check; "other-drain" if not drained by us; "silent"; "" if ok
     out: bool = False  # drained or down
-    since: Optional[float] = None  # when it was drained, or last reported
+    since: Optional[float] = None  # when it was drained, or else last reported
     report: Optional[Report] = None  # however old
     slurm: "Optional[NodeState]" = None
 

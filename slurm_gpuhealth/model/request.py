@@ -16,6 +16,7 @@ LONGEST_SECONDS: Mapping[Kind, float] = {
     "recover": DAY,
     "note": 400 * DAY,
 }
+CUT_SHORT = "a crash or a boot cut its test short"
 
 
 class Request(NamedTuple):
@@ -28,6 +29,7 @@ class Request(NamedTuple):
     check: str = ""
     gpu: Optional[int] = None
     reasons: Mapping[str, str] = {}  # of the drain that the admin saw, for each node
+    reason_times: Mapping[str, float] = {}  # by Slurm's clock
     allow: tuple[Repair, ...] = ()
     level: Literal[0, 1, 2, 3, 4] = 0  # of DCGM; 0 leaves it to the node
     id: str = ""  # the file's name, which sorts by time

@@ -91,6 +91,9 @@ class PersistentState(NamedTuple):
     gpus: tuple[KnownGpu, ...] = ()  # the last in each slot
     new_gpu: str = ""  # words for one that was put in, until it is tested
 
+    def observed_in(self, boot_id: Optional[str]) -> tuple[Finding, ...]:
+        return self.observed_faults if self.observed_boot_id == boot_id else ()
+
 
 class ActiveAlerts(NamedTuple):
     """The thermal guard's findings."""

@@ -191,8 +191,7 @@ def strike_events(strikes: Sequence[Finding], situation: Situation) -> list[Even
 
 def _left_by_observe_mode(situation: Situation) -> Sequence[Finding]:
     persistent = situation.persistent
-    same_boot = persistent.observed_boot_id == situation.boot_id
-    return enforced(situation.config.policy, persistent.observed_faults if same_boot else ())
+    return enforced(situation.config.policy, persistent.observed_in(situation.boot_id))
 
 
 def _brought_up_to_date(

@@ -7,17 +7,21 @@ from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.slurm import SlurmError
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.slurm.conf import omits_node
+from slurm_gpuhealth.slurm.site_conf import slurm_conf_path
 
 
-def is_outside_slurm(context: Context) -> bool:
+def is_outside_slurm(context: Context, expects_slurm: bool = False) -> bool:
     """Return whether there is a cluster, and this host is none of its nodes."""
-    name = context.config.node
-    if not omits_node(name, os.environ):
+    config = context.config
+    omitted = omits_node(config.node, os.environ)
+    # A configless login node has no slurm.conf. Nor has a lone machine, where asking is slow.
+    in_cluster = expects_slurm or config.paths.fleet
+    if not omitted and (not in_cluster or slurm_conf_path(config.slurm.bin_dir)):
         return False
     try:  # only the controller knows a dynamic node
-        return all(node.name != name for node in context.slurm.nodes())
+        return all(node.name != config.node for node in context.slurm.nodes())
     except SlurmError:
-        return not has_gpus(context.config)
+        return omitted and not has_gpus(config)
 
 
 def has_gpus(config: Config) -> bool:

@@ -53,7 +53,7 @@ def latch_observed(
     same_boot = persistent.observed_boot_id == situation.boot_id
     earlier = [
         fault
-        for fault in (persistent.observed_faults if same_boot else ())
+        for fault in persistent.observed_in(situation.boot_id)
         if not (drain_is_stored and enforces(policy, fault.check))
     ]
     logged = (fault for fault in faults if rules.latches(fault) and not fault.degraded)

@@ -12,11 +12,13 @@ from slurm_gpuhealth.model.finding import (
     PREFIX,
     CheckReport,
     RepairAction,
+    check_of,
     is_ours,
     step_of,
     words_for,
 )
-from slurm_gpuhealth.model.report import FIRST_RELEASE, Report
+from slurm_gpuhealth.model.report import FIRST_RELEASE, FleetNode
+from slurm_gpuhealth.model.slurm import NodeState
 from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.model.text import printable, shorten
 from slurm_gpuhealth.node import drain_rules
@@ -32,8 +34,6 @@ from slurm_gpuhealth.node.limits import RESETTING
 from slurm_gpuhealth.node.ownership import predates_resume
 from slurm_gpuhealth.state.files import DIAGNOSING
 from slurm_gpuhealth.util import log
-
-_OTHER_WAYS = "--validate tests and returns it, and --force returns it untested"
 
 
 class Refused(GpuHealthError):
@@ -52,18 +52,25 @@ def drain_node(context: Context, name: str, reason: str, force: bool) -> str:
     return f"{name}: drained: {reason}"
 
 
-def resume_node(context: Context, name: str, force: bool, report: Optional[Report] = None) -> str:
+def resume_node(
+    context: Context, name: str, force: bool, reported: Optional[FleetNode] = None
+) -> str:
     """Return a node. Another node is judged by its report, and this one is checked now."""
     node = context.slurm.node(name)
     if not node.drained and not node.down:
         return f"{name}: in service already"
     if not force and not is_ours(node.reason):
-        raise Refused(f"{name} was not drained by gpuhealth (reason: {node.reason}); {_OTHER_WAYS}")
+        raise Refused(
+            f"{name} was not drained by gpuhealth (reason: {node.reason}); --validate tests and"
+            " returns it, and --force returns it untested"
+        )
     here = name == context.config.node
     if is_resetting(context) if here else (step_of(node.reason) == RESETTING and not force):
         raise Refused(f"{name} is in the middle of a GPU reset; try again when that has ended")
-    if not force and (fault := _own_fault(context) if here else _reported_fault(report)):
-        raise Refused(f"{name} is still faulty ({fault}); after a repair, {_OTHER_WAYS}")
+    if not force and (why := _own_fault(context) if here else _reported_fault(node, reported)):
+        raise Refused(
+            f"{name} {why}; `gpuhealth node {name}` shows more, and --force returns it untested"
+        )
     with context.state_lock():
         (context.slurm.resume if force else context.slurm.undrain)(name)
         record = context.state.drain_record() if here else None
@@ -78,7 +85,7 @@ def resume_node(context: Context, name: str, force: bool, report: Optional[Repor
         raise Refused(f"{name} is drained again: {context.slurm.node(name).reason}")
     if node.down and not force:
         return f"{name}: no longer drained, but DOWN; --force lifts that too"
-    unchecked = "" if here or force or report else ", unchecked, since it has no report"
+    unchecked = "" if here or force or reported else ", unchecked, since paths.fleet is not set"
     return f"{name}: back in service{unchecked}"
 
 
@@ -88,18 +95,22 @@ def _own_fault(context: Context) -> str:
     faults = CheckReport(
         (*health.report.findings, *logged_findings(context, health.snapshot))
     ).faults
-    return words_for(faults) if faults else ""
+    return f"is still faulty ({words_for(faults)})" if faults else ""
 
 
-def _reported_fault(report: Optional[Report]) -> str:
-    if report is None:
+def _reported_fault(node: NodeState, reported: Optional[FleetNode]) -> str:
+    """Return why the node's report does not show that its fault is over, or ""."""
+    if reported is None:
         return ""
-    if report.release == FIRST_RELEASE:
-        return report.reason.removeprefix(PREFIX) if report.status == "fail" else ""
-    faults = [row for row in report.standing if row.severity == "fail"]
-    if not faults and report.out_since is None:
-        return "its report is older than its drain"
-    return words_for(faults) if faults else ""
+    report = reported.report
+    if report and report.release == FIRST_RELEASE and report.status == "fail":
+        return f"is still faulty ({report.reason.removeprefix(PREFIX)})"
+    if faults := [row for row in (report.standing if report else ()) if row.severity == "fail"]:
+        return f"is still faulty ({words_for(faults)})"
+    if report is None or reported.status == "stale":
+        return f"may still be faulty ({reported.reason})"
+    knows = check_of(node.reason) in (report.cause, *(row.check for row in report.findings))
+    return "" if knows and report.out_since else "has a report that is older than its drain"
 
 
 def handle_admin_resume(context: Context, record: DrainRecord, who: str) -> None:

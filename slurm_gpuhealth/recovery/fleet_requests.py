@@ -38,9 +38,13 @@ def take_requests(context: Context) -> None:
     operators = functools.cache(lambda: context.slurm.operators())
     for name, file in new:
         found = trusted(file, directory, operators, os.geteuid())
-        if isinstance(found, Skipped):
-            log.error(f"skipped {found.source}: {found.why}")
-        store_answer(context, _act(context, found) if isinstance(found, Request) else Answer(name))
+        if isinstance(found, Request):
+            store_answer(context, _act(context, found))
+            continue
+        log.error(f"skipped {found.source}: {found.why}")
+        store_answer(
+            context, Answer(name, "refused", found.why) if isinstance(file, Owned) else Answer(name)
+        )
     if present is not None and not known.issubset(present):
         with context.state_lock():
             taken = state.requests()
@@ -84,7 +88,11 @@ def begin_validation(context: Context, request: Request) -> Answer:
     if earlier := context.state.requests().validation:
         store_answer(context, Answer(earlier.id, "refused", "a later request has replaced it"))
     node = context.config.node
-    own = request._replace(nodes=node, reasons={node: request.reasons.get(node, "")})
+    own = request._replace(
+        nodes=node,
+        reasons={node: request.reasons.get(node, "")},
+        reason_times={node: request.reason_times.get(node, 0)},
+    )
     with context.state_lock():
         if not context.state.save_requests(context.state.requests()._replace(validation=own)):
             raise GpuHealthError(f"{context.state.directory} cannot be written; run this as root")

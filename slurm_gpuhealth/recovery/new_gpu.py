@@ -14,7 +14,7 @@ from slurm_gpuhealth.util import log
 def notice_new_gpus(context: Context, snapshot: Snapshot) -> None:
     """Record each GPU that the node did not have, and end a hold that waited for it."""
     known = context.state.persistent().gpus
-    present = [KnownGpu(gpu.key, gpu.bus_id, gpu.serial) for gpu in snapshot.gpus]
+    present = [KnownGpu(gpu.key, gpu.bus_id, _serial(gpu)) for gpu in snapshot.gpus]
     if not is_complete(snapshot) or set(present) <= set(known):
         return
     taken = {name for gpu in present for name in (gpu.key, gpu.bus_id)}
@@ -48,9 +48,14 @@ def diagnose_new_gpu(context: Context, snapshot: Snapshot) -> None:
 def _is_new(gpu: Gpu, known: Sequence[KnownGpu]) -> bool:
     """A GPU that has only moved to another slot is not new."""
     return not any(
-        each.key == gpu.key and (each.serial == gpu.serial or None in (each.serial, gpu.serial))
+        each.key == gpu.key and (each.serial == _serial(gpu) or None in (each.serial, _serial(gpu)))
         for each in known
     )
+
+
+def _serial(gpu: Gpu) -> Optional[str]:
+    """Return None for the zeros of an InfoROM that cannot be read."""
+    return gpu.serial if gpu.serial and gpu.serial.strip("0") else None
 
 
 def _name(serial: Optional[str], key: str) -> str:
@@ -60,7 +65,10 @@ def _name(serial: Optional[str], key: str) -> str:
 def _restart_recovery(
     context: Context, record: DrainRecord, snapshot: Snapshot, new: Collection[int]
 ) -> None:
-    """Have the node tested anew. If every GPU at fault is gone, its hold is over too."""
+    """Have the node tested anew. If every GPU at fault is gone, its hold is over too.
+
+    A latched fault stands, since no GPU is replaced without a boot.
+    """
     from slurm_gpuhealth.node.drain_rules import undiagnosed
 
     at_fault = {finding.gpu for finding in record.findings} - {None}
@@ -75,7 +83,6 @@ def _restart_recovery(
             command="",
             level=record.level or context.config.dcgm.hardware_drain,
             last_event="drain" if record.reason_set else record.last_event,
-            latched_faults=tuple(f for f in record.latched_faults if f.gpu not in new),
             attempted_actions=(),
             reset_for=(),
             boots=0,

@@ -4,13 +4,13 @@ The admin's reason stays in Slurm until then, and after a failure.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Optional
 
 from slurm_gpuhealth.checks.external import NETWORK_CHECKS
+from slurm_gpuhealth.checks.overrides import apply_overrides
 from slurm_gpuhealth.model.drain import DrainRecord
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.finding import Finding, is_ours, words_for
-from slurm_gpuhealth.model.request import Answer, Request
+from slurm_gpuhealth.model.request import CUT_SHORT, Answer, Request
 from slurm_gpuhealth.model.slurm import NodeState, SlurmError
 from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.node.collect import collect_and_check
@@ -25,6 +25,7 @@ from slurm_gpuhealth.recovery.validate import FOUND_UNDER_LOAD, can_validate, ru
 from slurm_gpuhealth.util import log
 
 _WORKER_SECONDS = 10
+_BY_HAND = " with gpuhealth recover --run --allow reset, or reboot: a reset by hand leaves no trace"
 
 
 class _NotYet(GpuHealthError):
@@ -89,7 +90,7 @@ def _validate(context: Context, request: Request, report: Callable[[str], None])
         return "in service already"
     _require_same_drain(context, request, node)
     if any(answer[:2] == (request.id, "testing") for answer in state.requests().answers):
-        raise _Failed("a crash or a boot cut its test short")  # and may do so each time
+        raise _Failed(CUT_SHORT)  # and may do so each time
     if not request.is_in_force(context.clock.time()):
         raise _Failed("it was not ready for a test before the request expired")
     if node.rebooting:
@@ -98,57 +99,71 @@ def _validate(context: Context, request: Request, report: Callable[[str], None])
         raise _NotYet("jobs run on it")
     record = state.drain_record() or DrainRecord((), 0)
     usual = max(config.dcgm.hardware_drain, record.level)
-    level = request.level or usual
-    retested = FOUND_UNDER_LOAD if level and level >= record.level else ()
-    snapshot = _require_no_fault(context, retested)
+    level = max(request.level or usual, record.level if record.hold else 0)
+    deep_enough = level >= max(record.level, 1)
+    snapshot, forgiven = _check(context, lambda fault: _may_be_over(fault, deep_enough))
     record = state.drain_record() or record
     if node.invalid:
         raise _Failed("slurmd must register again; systemctl restart slurmd")
     if any(finding.check in NETWORK_CHECKS for finding in record.findings):
         raise _Failed("only a network test can clear it; gpuhealth network-test --resume")
     proof = "the checks pass"
-    if level and (snapshot.gpus or snapshot.bus_gpus):
-        report(f"{config.node}: the checks pass; testing its GPUs at level {level}")
-        proof = _test(context, request, record, level, snapshot)
-        _require_no_fault(context, retested, record.latched_faults)  # load may have shown one
-    _return(context, request, node, proof)
+    try:
+        if level and (snapshot.gpus or snapshot.bus_gpus):
+            report(f"{config.node}: the checks pass; testing its GPUs at level {level}")
+            proof = _test(context, request, record, level, snapshot)
+            _check(context, forgiven.__contains__)  # the load may have shown a fault
+        _return(context, request, node, proof, snapshot, forgiven)
+    except (_NotYet, SlurmError) as why:  # final, or every periodic check would run DCGM again
+        raise _Failed(f"it could not be returned after its test, since {why}") from None
     return f"back in service: {proof}"
 
 
 def _require_same_drain(context: Context, request: Request, node: NodeState) -> None:
-    """Refuse if someone has given the node another reason. Ours move on by themselves."""
+    """Refuse if someone has drained the node anew. Our own reasons move on by themselves."""
     seen = request.reasons.get(node.name, "")
-    ours = is_ours(seen) and owner_of(node, context.state.drain_record()) == "ours"
-    if not ours and bare_reason(node) != seen:
-        raise _Failed(f"its reason has changed since {request.by} asked", notified=True)
+    if is_ours(seen) and owner_of(node, context.state.drain_record()) == "ours":
+        return
+    # Slurm dates the reason anew when it appends to it, as for a reboot.
+    as_written = node.reason == seen and not node.rebooting
+    later = as_written and (node.reason_time or 0) > request.reason_times.get(node.name, 0)
+    if later or bare_reason(node) != seen:
+        raise _Failed(f"it was drained anew after {request.by} asked", notified=True)
 
 
-def _require_no_fault(
-    context: Context, retested: Sequence[str], known: Optional[Sequence[Finding]] = None
-) -> Snapshot:
-    """Check the node. The admin's word ends what needed an inspection, but no reset or reboot."""
+def _may_be_over(latched: Finding, deep_enough: bool) -> bool:
+    """The admin's word ends what needed an inspection, but nothing that needs a reset or reboot."""
+    if latched.check in FOUND_UNDER_LOAD:
+        return deep_enough
+    inspected = latched.category != "host_hardware" or latched.check == DEAD_DISK
+    return inspected and latched.repair_action == "inspect"
 
-    def is_over(fault: Finding) -> bool:
-        inspected = fault.repair_action == "inspect" and (
-            fault.category != "host_hardware" or fault.check == DEAD_DISK
-        )
-        under_load = fault.check in FOUND_UNDER_LOAD
-        ended = fault.check in retested if under_load else inspected
-        return ended and not fault.observable and (known is None or fault in known)
 
-    evaluation = evaluate_node(context, *collect_and_check(context), "recovery")
-    snapshot, persistent = evaluation.health.snapshot, context.state.persistent()
-    same_boot = persistent.observed_boot_id == snapshot.host.boot_id
-    latched = (*evaluation.faults, *(persistent.observed_faults if same_boot else ()))
-    standing = (*evaluation.health.report.faults, *(f for f in latched if not is_over(f)))
+def _check(context: Context, forgive: Callable[[Finding], bool]) -> tuple[Snapshot, list[Finding]]:
+    """Fail if the node has a fault. Return it, and the latched faults that are forgiven."""
+    health = evaluate_node(context, *collect_and_check(context), "recovery").health
+    snapshot = health.snapshot
+    latched = _latched(context, snapshot)
+    standing = (*health.report.faults, *(fault for fault in latched if not forgive(fault)))
     faults = list({fault.key: fault for fault in standing}.values())
     if faults and all(fault.transient for fault in faults):
         raise _NotYet(f"{faults[0].check} may still clear")
     if faults:
-        raise _Failed(words_for(faults))
+        unseen = faults[0] in latched and faults[0].repair_action == "reset"
+        raise _Failed(words_for(faults) + (_BY_HAND if unseen else ""))
     if snapshot.host.confined or (snapshot.driver.state != "ok" and snapshot.bus_gpus):
         raise _Failed("its GPUs cannot all be read; gpuhealth check says why")
-    return snapshot
+    return snapshot, latched
+
+
+def _latched(context: Context, snapshot: Snapshot) -> list[Finding]:
+    record, persistent = context.state.drain_record(), context.state.persistent()
+    found = (
+        *(record.latched_faults if record else ()),
+        *persistent.observed_in(snapshot.host.boot_id),
+    )
+    findings = apply_overrides(found, context.overrides(), snapshot)
+    return [finding for finding in findings if finding.severity == "fail"]
 
 
 def _test(
@@ -171,7 +186,14 @@ def _test(
     return proof or f"the checks and DCGM level {level} pass"
 
 
-def _return(context: Context, request: Request, before: NodeState, proof: str) -> None:
+def _return(
+    context: Context,
+    request: Request,
+    before: NodeState,
+    proof: str,
+    snapshot: Snapshot,
+    forgiven: Sequence[Finding],
+) -> None:
     """Return the node, also from a DOWN that the admin saw or that their reboot caused."""
     with context.state_lock():
         node = context.slurm.node(before.name)
@@ -181,6 +203,8 @@ def _return(context: Context, request: Request, before: NodeState, proof: str) -
             raise _NotYet("it is to reboot")
         if node.down and not before.down:
             raise _Failed("it was set DOWN during its test")
+        if new := [fault for fault in _latched(context, snapshot) if fault not in forgiven]:
+            raise _Failed(words_for(new))  # another hook has just read it
         (context.slurm.resume if node.down or node.failing else context.slurm.undrain)(node.name)
         # No notification: an upgrade would send one from every node.
         context.record(context.event("action", "validated", f"{proof}, as {request.by} asked"))
@@ -189,4 +213,4 @@ def _return(context: Context, request: Request, before: NodeState, proof: str) -
             close_record(context, record, f"({proof})" if record.reason_set else None)
         if record and record.reason_set and record.proven:
             context.state.update_persistent(probation_since=context.clock.time())
-        context.state.update_persistent(new_gpu="")
+        context.state.update_persistent(new_gpu="", observed_faults=())

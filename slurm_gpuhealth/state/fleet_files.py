@@ -45,7 +45,10 @@ def make_folder(directory: str, *names: str) -> str:
 
 def read(path: str, limit: int, folder: Optional[int] = None) -> tuple[bytes, os.stat_result]:
     """Return a regular file's content and status. Raise OSError or ValueError."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    except OSError as error:
+        raise ValueError("a symbolic link") if error.errno == errno.ELOOP else error from None
     try:
         facts = os.fstat(descriptor)
         if not stat.S_ISREG(facts.st_mode):
@@ -76,9 +79,7 @@ def parse(data: bytes, name: str, version: int, what: str) -> dict[str, Any]:
 
 
 def error_text(error: Exception) -> str:
-    if not isinstance(error, OSError):
-        return str(error)
-    return "a symbolic link" if error.errno == errno.ELOOP else str(error.strerror)
+    return str(error.strerror if isinstance(error, OSError) else error)
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -59,7 +59,7 @@ def read(directory: str, folder: str, name: str) -> Union[Owned, Skipped]:
     """Return the request with this id, or why the file is none. Raises OSError."""
     path = os.path.join(directory, folder, name + _SUFFIX)
     try:
-        if os.path.islink(path) or not os.path.lexists(path):
+        if not os.path.lexists(path):
             raise ValueError("not a gpuhealth request")
         data, facts = fleet_files.read(path, _MAX_BYTES)
         if facts.st_mode & 0o022 or facts.st_nlink > 1:

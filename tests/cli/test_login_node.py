@@ -137,3 +137,18 @@ def test_bundles_are_fetched_whole(over_ssh, tmp_path):
     assert [each["done"] for each in results] == [True, False]
     with tarfile.open(folder / "n2.tar.gz") as archive:
         assert b"remap-pending" in archive.extractfile(archive.getmembers()[0]).read()
+
+
+def test_a_configless_login_node_asks_the_controller(fleet, monkeypatch):
+    monkeypatch.setattr("slurm_gpuhealth.node.membership.slurm_conf_path", lambda _: None)
+    fleet.login.more_env = {}
+    assert "not a Slurm node" in fleet.run("silence", "numa", "--for=1h", "--why=x", status=2)
+
+
+def test_a_drained_node_that_is_off_is_out_since_its_drain(fleet):
+    fleet.node()
+    fleet.clock.step(-7200)
+    fleet.slurm.admin_drain("n1", "new riser")
+    fleet.login.configure(fleet={"stale_minutes": 1e-6})
+    (node,) = fleet.json("status", "-w", "n1")["nodes"]
+    assert (node["status"], node["since"]) == ("stale", fleet.slurm.show_node("n1").reason_time)

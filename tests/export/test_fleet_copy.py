@@ -50,13 +50,17 @@ def test_the_reboot_that_we_advise_returns_it_with_its_past(fleet, node):
     assert not any(b"SECRET" in path.read_bytes() for path in fleet.directory.glob("**/*.json*"))
 
 
-def test_its_third_fault_quarantines_it(fleet, node):
-    for _ in range(2):
-        reboot(fleet, node)
-        fleet.check(node)
-        assert in_service(node)
+@pytest.mark.parametrize("fault", ["logged", "seen"])
+def test_its_third_fault_quarantines_it(fleet, fault):
+    node = fleet.node()
+    for number in range(3):
+        if number:
+            node.heal()
+            reboot(fleet, node)
+            fleet.check(node)
+            assert in_service(node)
         fleet.clock.sleep(3600)
-        node.xid(79, 1, OFF_THE_BUS)
+        node.xid(79, 1, OFF_THE_BUS) if fault == "logged" else node.nvml("2.remap_pending=1")
         fleet.check(node)
     assert "[quarantined: 3 faults" in node.in_slurm.reason
 
@@ -122,13 +126,14 @@ def test_a_prolog_neither_reads_the_directory_nor_lets_the_past_be_overwritten(f
 
 
 @as_root
-@pytest.mark.parametrize("harm", ["owner", "mode", "torn"])
+@pytest.mark.parametrize("harm", ["owner", "mode", "torn", "link"])
 def test_a_copy_that_is_not_roots_own_is_not_restored(fleet, node, harm):
     path = fleet.directory / ".state/n1.json"
     {
         "owner": lambda: os.chown(path, 1234, -1),
         "mode": lambda: path.chmod(0o666),
         "torn": lambda: path.write_text("{"),
+        "link": lambda: path.symlink_to(path.rename(path.with_name("elsewhere"))),
     }[harm]()
     reboot(fleet, node)
     fleet.check(node)

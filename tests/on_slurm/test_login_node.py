@@ -64,6 +64,13 @@ def took(hours, *spans):
     return least - rounding <= hours * 3600 <= most + rounding
 
 
+def power_cycle(site, node):
+    cluster = site.cluster
+    node.reboot()
+    cluster.boot_node(node.name)
+    cluster.wait_for(lambda: "DOWN" in cluster.show_node(node.name)["State"], "the boot to show")
+
+
 @pytest.fixture
 def webhook():
     with Webhook() as running:
@@ -120,6 +127,7 @@ def test_a_months_work(site, tmp_path, webhook):
     assert "driver upgrade; also driver " in admin.run("status")
     n2.heal()
     admin.run("resume", "--validate", "n2")
+    power_cycle(site, n2)
     admin.waits_for_the_next_check(n2)
     assert site.reason("n2") == "" and len(n2.dcgmi.calls) == 1
 
@@ -131,11 +139,9 @@ def test_a_months_work(site, tmp_path, webhook):
     (rma,) = admin.json("rma")["rmas"]
     assert (rma["node"], rma["serial"], rma["notes"]) == ("n2", "16500n22", ["RMA 48211"])
     n2.state.rename(n2.root / "lost")
-    n2.reboot()
     n2.heal()
     n2.nvml("2.uuid=GPU-00000000-0000-0000-0000-00000000beef", "2.serial=777")
-    cluster.boot_node("n2")
-    cluster.wait_for(lambda: "DOWN" in cluster.show_node("n2")["State"], "Slurm to see the boot")
+    power_cycle(site, n2)
     admin.run("resume", "--validate", "n2")
     with second_drain.ends():
         admin.waits_for_the_next_check(n2)

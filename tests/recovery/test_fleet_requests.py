@@ -96,7 +96,7 @@ UNTRUSTED = {
     "others than its owner": lambda path: path.chmod(0o664),
     "could have written it": lambda path: os.link(path, path.parent.with_name("second")),
     "torn": lambda path: path.write_text(path.read_text()[:-9]),
-    "not a gpuhealth request": link,
+    "a symbolic link": link,
     "kind: expected one of": edit(kind="run"),
     "allow.0: expected one of": edit(allow=["rm -rf /"]),
     "from a newer": edit(version=2),

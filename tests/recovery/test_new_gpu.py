@@ -3,7 +3,7 @@
 import pytest
 
 from slurm_gpuhealth.model.clock import HOUR
-from tests.node.test_over_time import in_service, levels
+from tests.node.test_over_time import XID_95, in_service, levels
 from tests.recovery.test_fleet_requests import as_root
 
 NEW = ("2.uuid=GPU-00000000-0000-0000-0000-00000000beef", "2.serial=777")
@@ -97,3 +97,13 @@ def test_a_vm_on_other_hardware_is_not_drained(fleet):
     node.write("class/dmi/id/sys_vendor", "QEMU")
     power_cycle(fleet, node, *NEW)
     assert len(news(node)) == 1 and levels(node) == []
+
+
+@pytest.mark.parametrize(("serial", "events"), [("0000", 0), ("777", 1)])
+def test_another_serial_without_a_boot_ends_no_latched_fault(fleet, serial, events):
+    node = fleet.node()
+    node.xid(95, 2, XID_95)
+    fleet.check(node)
+    node.nvml(f"2.serial={serial}")
+    fleet.check(node)
+    assert "xid-95" in node.in_slurm.reason and len(news(node)) == events

@@ -7,6 +7,7 @@ import pytest
 from slurm_gpuhealth.checks.external import NETWORK_SLOW
 from slurm_gpuhealth.model.clock import DAY
 from slurm_gpuhealth.node.drain import drain_manually
+from slurm_gpuhealth.recovery import requested_validation
 from tests.node.test_over_time import MISMATCH, PENDING, XID_95, in_service, levels
 from tests.support.simulation import Killed
 
@@ -113,8 +114,9 @@ def test_what_dcgm_found_is_cleared_only_by_as_deep_a_test(fleet, asked):
 
 MEANWHILE = {
     "xid-95 GPU1": lambda node: node.xid(95, 1, XID_95),
-    "its reason has changed": lambda node: node.slurm.admin_drain("n1", "swapping a fan"),
-    "it was set DOWN": lambda node: node.slurm.admin_down("n1", UPGRADE),
+    "it was drained anew": lambda node: node.slurm.admin_drain("n1", "swapping a fan"),
+    "it was set DOWN": lambda node: node.slurm.admin_down("n1", f"{UPGRADE} : Not responding"),
+    "does not answer": lambda node: setattr(node.slurm, "answers", False),
 }
 
 
@@ -122,18 +124,69 @@ MEANWHILE = {
 def test_what_happens_during_the_test_counts(fleet, asked, why):
     with during_the_test(lambda: MEANWHILE[why](asked)):
         fleet.check(asked)
+    fleet.slurm.answers = True
+    fleet.check(asked)
     assert asked.in_slurm.drained and why in asked.events("action")[-1].message
+    assert len(asked.dcgmi.calls) == 1
 
 
-def test_a_later_drain_is_not_tested_or_lifted(fleet, asked):
-    fleet.run("drain", "n1", "--force", "--reason=swapping a fan")
+def test_a_fault_that_another_hook_reads_at_the_last_moment_is_not_erased(fleet, asked):
+    real = requested_validation._return
+
+    def late(*arguments):
+        asked.xid(95, 1, XID_95)
+        asked.periodic()
+        real(*arguments)
+
+    with mock.patch.object(requested_validation, "_return", late):
+        fleet.check(asked)
+    assert asked.in_slurm.drained and "it stays drained: xid-95" in fleet.run("status")
+
+
+def test_a_range_leaves_out_a_colleagues_drain_and_a_hold(fleet):
+    nodes = [fleet.node(f"n{number}") for number in (1, 2, 3, 4)]
+    fleet.slurm.admin_drain("n1", "coolant leak")
+    nodes[1].nvml("2.remap_failed=1")
+    fleet.check(nodes[1])
+    nodes[1].heal()
+    fleet.run("drain", "n[3-4]", "--reason", UPGRADE)
+    for _ in range(2):  # the second time, the others are back
+        said = fleet.run("resume", "--validate", "--level=1", "n[1-4]", status=1)
+        assert "n1: left out, as most of the set is not drained for this: coolant leak" in said
+        fleet.check(*nodes)
+        assert [node.in_slurm.drained for node in nodes] == [True, True, False, False]
+    fleet.run("resume", "--validate", "--level=1", "n2")
+    fleet.check(nodes[1])
+    assert in_service(nodes[1]) and levels(nodes[1])[-1] == 3
+
+
+def test_in_observe_mode_a_latched_fault_shows_and_a_test_that_passes_clears_dcgms(fleet, asked):
+    asked.configure(policy={"mode": "observe"})
+    for outcome in ("fail", "pass"):
+        asked.dcgmi.behave(outcome, gpu=3)
+        fleet.run("resume", "--validate", "n1")
+        fleet.check(asked)
+        assert in_service(asked) is (outcome == "pass")
+    asked.xid(95, 1, XID_95)
     fleet.check(asked, asked)
-    assert (asked.in_slurm.reason, levels(asked)) == ("swapping a fan", [])
+    (node,) = fleet.json("status", "-w", "n1")["nodes"]
+    assert (node["status"], node["cause"]) == ("fail", "xid-95")
 
 
-def test_a_test_that_takes_the_node_down_is_not_run_again(fleet, asked):
+@pytest.mark.parametrize("reason", [UPGRADE, "swapping a fan"])
+def test_a_later_drain_is_not_tested_or_lifted(fleet, asked, reason):
+    fleet.run("resume", "n1", "--force")
+    fleet.clock.sleep(DAY)
+    fleet.run("drain", "n1", "--reason", reason)
+    fleet.check(asked, asked)
+    assert (asked.in_slurm.reason, levels(asked)) == (reason, [])
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o666])
+def test_a_test_that_takes_the_node_down_is_not_run_again(fleet, asked, mode):
     with mock.patch(RUN_TEST, side_effect=Killed):
         fleet.check(asked)
+    (fleet.directory / ".state/n1.json").chmod(mode)
     fleet.boot(asked, diskless=True)
     fleet.check(asked, asked)
     assert levels(asked) == [] and "cut its test short" in fleet.run("node", "n1")
@@ -197,10 +250,19 @@ def test_resume_trusts_no_report_that_is_torn_or_older_than_the_drain(fleet, nod
     job = fleet.slurm.start_job("n1")
     assert not node.prolog(job)
     assert "older than its drain" in fleet.run("resume", "n1", status=1)
-    (fleet.directory / "n1.json").write_text('{"format":')
-    assert "report cannot be read" in fleet.run("resume", "n1", status=1)
-    (fleet.directory / "n1.json").unlink()
-    assert "unchecked, since it has no report" in fleet.run("resume", "n1")
+    path = fleet.directory / "n1.json"
+    path.write_text('{"format":')
+    assert "may still be faulty (no usable report: torn" in fleet.run("resume", "n1", status=1)
+    path.unlink()
+    assert "may still be faulty (no report)" in fleet.run("resume", "n1", status=1)
+    fleet.check(node)
+    node.heal()
+    with mock.patch("slurm_gpuhealth.node.context.Context.wake_worker"):
+        fleet.check(node)
+    fleet.slurm.admin_drain("n1", "gpuhealth: xid-95 GPU1 uncontained memory error; reset the GPU")
+    assert "older than its drain" in fleet.run("resume", "n1", status=1)
+    fleet.login.config_file.write_text("")
+    assert "unchecked, since paths.fleet is not set" in fleet.run("resume", "n1")
 
 
 def test_resume_ends_a_hold_once_no_fault_shows(fleet, node):

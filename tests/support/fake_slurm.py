@@ -239,7 +239,9 @@ class FakeSlurm:
             node.drained = node.drained and not node.resume_at_boot
             return
         if not node.down:
+            dated = node.reason_time if node.drained else self._now()
             self.admin_down(name, node.reason if node.drained else "Node unexpectedly rebooted")
+            node.reason_time = dated
         if self.return_to_service == 2:
             node.down = False
 

@@ -52,12 +52,7 @@ def pack(
 
 def out_since(node: FleetNode) -> Optional[float]:
     """Return when the node was drained or set down, if that is known."""
-    if not node.out or node.status != "stale":
-        return node.since if node.out else None
-    # A silent node's `since` is its last report.
-    return (
-        (node.report and node.report.out_since) or (node.slurm and node.slurm.reason_time) or None
-    )
+    return node.since if node.out else None
 
 
 def lemon_nodes(lemon: Lemon) -> set[str]:
