@@ -11,7 +11,7 @@ def announce_once(context: Context, event: Event, request: str) -> None:
     """Record the event. Of the nodes that have it for this request, the first also notifies."""
     config = context.config
     directory, first = config.paths.fleet, True
-    can_notify = not config.observing and (config.notify.webhook or config.notify.command)
+    can_notify = not config.observing and config.notify.sinks
     if request and directory and can_notify:
         try:
             first = fleet_files.in_time(
