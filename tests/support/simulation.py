@@ -13,6 +13,7 @@ import ctypes
 import os
 import re
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from unittest import mock
 
 from slurm_gpuhealth.export.metrics import metrics_text
@@ -47,6 +48,7 @@ class Simulation:
     def __enter__(self):
         # LD_LIBRARY_PATH is read only when a process starts. The probe's child inherits this.
         self._library = ctypes.CDLL(str(standin_library() / "libnvidia-ml.so.1"))
+        import_module("slurm_gpuhealth.collectors.nvml_child")  # once, and not in each child
         return self
 
     def __exit__(self, *exception):
