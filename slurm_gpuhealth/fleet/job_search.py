@@ -10,7 +10,6 @@ from typing import Optional
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.export.report_past import job_end, with_older_events
 from slurm_gpuhealth.fleet.load import in_time, join_node, load_reports
-from slurm_gpuhealth.model.codec import decode
 from slurm_gpuhealth.model.event import Event
 from slurm_gpuhealth.model.report import Fleet, JobEnd, Report, Skipped
 from slurm_gpuhealth.model.slurm import Job, JobId, SlurmError, UnknownJob
@@ -117,11 +116,8 @@ class JobSearch:
         for each in in_time(self._config, found, self._notes):
             if isinstance(each, Skipped):
                 self._skipped.append(each)
-                continue
-            usable = list(filter(_is_usable, each.events))
-            if len(usable) < len(each.events):
-                self._skipped.append(Skipped(each.node, "its history has a line that is not ours"))
-            yield from ((each.node, event) for event in usable)
+            else:
+                yield from ((each.node, event) for event in each.events)
 
     def _ask_slurm(self, job: JobId) -> None:
         known = self.in_slurm(job.number)
@@ -143,18 +139,6 @@ class JobSearch:
             accounted = accounted_parts(slurm, job)
             self._parts += accounted
             self._located = any(part.nodes for part in accounted)
-
-
-def _is_usable(event: Event) -> bool:
-    """Return whether the event's detail, which may be any JSON, has the types that we write."""
-    try:
-        past = with_older_events(Report("", 0), [event])
-        if past.jobs:
-            decode(JobEnd, past.jobs[0]._asdict())
-            decode(str, event.detail.get("advice") or "")
-    except (ValueError, TypeError, KeyError, OverflowError):
-        return False
-    return True
 
 
 def _name(end: JobEnd) -> JobId:

@@ -103,7 +103,11 @@ def _record(kind: Any, data: dict[str, Any], strict: bool, readers: dict[str, _R
     hints = kind.__annotations__
     values = {}
     names, upgrade = getattr(kind, "_stored_names", {}), getattr(kind, "_upgrade", None)
-    for key, item in (upgrade(data) if upgrade else data).items():
+    try:
+        data = upgrade(data) if upgrade else data
+    except TypeError:
+        raise ShapeError("a value of the wrong type") from None
+    for key, item in data.items():
         name = names.get(key, key)
         if name in hints:
             if name not in readers:

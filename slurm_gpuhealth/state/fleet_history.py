@@ -25,7 +25,9 @@ PARTS: tuple[Part, ...] = get_args(Part)
 
 _SUFFIX = ".jsonl"
 _LATEST_TIME = 10**11  # still a printable date
-_AMOUNTS = ("attempt", "gpus_lost", "node_count", "out_seconds", "started_at")
+_COUNTS = ("array_id", "array_task", "attempt", "gpus_lost", "het_leader", "node_count")
+_TIMES = ("fault_time", "out_seconds", "started_at")
+_OTHERS = (("account", str), ("advice", str), ("witnessed", bool))
 # Of an event's detail. The rest may hold a job's output or a kernel line.
 _PUBLIC_DETAIL = frozenset(
     """account advice array_id array_task attempt category check effect exit_code failed_gpus
@@ -158,16 +160,20 @@ def _events(lines: Iterable[bytes]) -> Iterator[Event]:
             event = decode(Event, json.loads(line.decode()))
         except (ValueError, RecursionError):
             continue
-        if 0 <= event.time < _LATEST_TIME and _can_be_added_up(event):
+        if _is_usable(event):
             yield event
 
 
-def _can_be_added_up(event: Event) -> bool:
-    """Return whether the details from which losses are worked out have their types."""
+def _is_usable(event: Event) -> bool:
+    """Return whether the numbers are in range, and the details that we read have their types."""
     detail = event.detail
-    if not detail or event.kind not in ("job", "action"):
-        return True
-    for amount in filter(None, map(detail.get, _AMOUNTS)):
-        if type(amount) not in (int, float) or not 0 < amount < _LATEST_TIME:
-            return False
-    return type(detail.get("gpus") or []) is list and type(detail.get("account") or "") is str
+    gpus = detail.get("gpus", [])
+    if type(gpus) is not list:
+        return False
+    counts = (event.job, event.uid, event.gpu, *gpus, *map(detail.get, _COUNTS))
+    times = (event.time, *map(detail.get, _TIMES))
+    return (
+        all(n is None or (type(n) is int and 0 <= n < 1 << 32) for n in counts)
+        and all(t is None or (type(t) in (int, float) and 0 <= t < _LATEST_TIME) for t in times)
+        and all(detail.get(key) is None or type(detail[key]) is kind for key, kind in _OTHERS)
+    )

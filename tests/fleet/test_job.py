@@ -150,7 +150,8 @@ def test_a_foreign_line_is_named_and_the_rest_is_shown(machine):
         machine, a=[broke(8), end(8, time=NOW, het_leader="x"), end(8, time=NOW + 1, advice=1)]
     )
     summary = ask(machine, "8", "--json")
-    assert (summary["culprit"], [each["source"] for each in summary["skipped"]]) == ("a", ["a"])
+    file = str(machine.root / "fleet/.history/a.jobs.jsonl")
+    assert (summary["culprit"], [each["source"] for each in summary["skipped"]]) == ("a", [file])
 
 
 def test_an_array_and_its_tasks(machine):

@@ -20,6 +20,7 @@ from slurm_gpuhealth.classify.run import ExitInfo, classify_files, load_signatur
 from slurm_gpuhealth.collectors.bmc import bad_sensors
 from slurm_gpuhealth.collectors.saved import read_snapshot, snapshot_document
 from slurm_gpuhealth.collectors.smi import dump  # noqa: F401  # so that a fuzzer instruments it
+from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.demo.node import simulated_node
 from slurm_gpuhealth.diag.dcgm import diagnose_file
 from slurm_gpuhealth.kernel.events import kernel_events
@@ -27,12 +28,24 @@ from slurm_gpuhealth.kernel.kmsg import read_since
 from slurm_gpuhealth.kernel.saved_log import events_in_file
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.verdict import Verdict
+from slurm_gpuhealth.network.accept import figures, loopback, protocol, rules
+from slurm_gpuhealth.network.accept.model import Figures, NodeRun, StageResult
+from slurm_gpuhealth.network.nccl_output import judge_file
 from slurm_gpuhealth.node.context import load_settings
 from slurm_gpuhealth.node.ticket import check_files
 from slurm_gpuhealth.slurm import conf, hostlist
 from slurm_gpuhealth.slurm.reservations import parse_reservations
 from slurm_gpuhealth.slurm.scontrol import parse_nodes, parse_topology
-from tests.support import dcgm_tables, job_logs, tickets
+from slurm_gpuhealth.watch.ras import parse_status
+from tests.support import (
+    all_reduce,
+    dcgm_tables,
+    fleet_parsers,
+    job_logs,
+    nccl_ras,
+    perftest,
+    tickets,
+)
 from tests.support.flight_recorder import parallel_3d
 from tests.support.kernel_lines import JOURNAL_FORMS, journal_entry
 from tests.support.smi_dumps import text_dump, xml_dump
@@ -106,6 +119,31 @@ def _slurm_conf(path):
     conf._node_of_host("host1", lines)
 
 
+def _ras(path):
+    if parse_status(_text(path)) is None:
+        raise GpuHealthError("no answer")
+
+
+def _accept(path):
+    run = protocol.parse_output(_text(path))
+    if run is None:
+        raise GpuHealthError("no result")
+    rules.judged({"n1": run}, (), Config())
+
+
+def _gpu_figures(path):
+    earlier = figures.read_figures(path)
+    figures.Past(earlier, 5).compared(_FIGURES)
+    rules.judged({"n1": _NODE_RUN}, earlier, Config())
+
+
+_FIGURES = Figures(5, "n1", 0, "H100", "165", "GPU-1", "fp16", True, False, 640.5, 50, 370, 70)
+_NODE_RUN = NodeRun(
+    {"checks": StageResult("pass"), "loopback": StageResult("pass")},
+    simulated_node(gpu_count=1),
+    loopback_gbps={"mlx5_0/1": 390},
+)
+_RAS_RANK = "GPU 0 (NVML 1) managed by process 1005 on node 192.0.2.2"
 _KERNEL_LINES = (
     "NVRM: Xid (PCI:0000:3b:00): 79, pid=7, name=python, GPU has fallen off the bus.",
     "NVRM: Xid (PCI:0000:3b:00): 154, GPU recovery action changed from 0x0 (None) to 0x2 (Reboot)",
@@ -198,6 +236,37 @@ PARSERS = {
             json.dumps({"iterations": [{"DCGM GPU Diagnostic": _RUN}]}),
         ],
     ),
+    "nccl-ras": Parser(
+        _ras,
+        [
+            nccl_ras.json_status({0: 2, 1: 1, 2: 0}, silent=[2], comma=False),
+            nccl_ras.text_status(
+                "DEAD\n  Process 1005 on node 192.0.2.2 managing GPU 1\n\n"
+                f"#0-0 (cf26) INCOMPLETE\n  The missing rank: 5\n  Rank 5 -- {_RAS_RANK}\n\n",
+                "#0-0 (27a0) MISMATCH\n  Communicator ranks have different Reduce operation counts\n"
+                "  7 ranks have launched up to operation 9\n"
+                f"  Rank 5 has not launched any operations -- {_RAS_RANK}\n\n",
+            ),
+        ],
+    ),
+    "nccl-tests": Parser(
+        lambda path: judge_file(path, 100),
+        [
+            all_reduce.table(),
+            all_reduce.table(wrong=2).replace(" -1", " -1\nn1:7:9 [0] a.cc:2 NCCL WARN a\n")
+            + "n2: Test timeout (60s) common.cu:523\n",
+        ],
+    ),
+    "perftest": Parser(
+        lambda path: loopback.parse_bandwidth(_text(path)),
+        [f"{perftest.HEADING}\n{perftest.ROW % (8388608, 5000, 391, 390, 0.0058)}\n"],
+    ),
+    "accept": Parser(_accept, [protocol.output_line(_NODE_RUN)]),
+    "gpu-figures": Parser(_gpu_figures, [json.dumps({"version": 1, **_FIGURES._asdict()})]),
+    "fleet-report": Parser(fleet_parsers.read_report, [fleet_parsers.REPORT]),
+    "fleet-history": Parser(fleet_parsers.read_history, [fleet_parsers.HISTORY]),
+    "fleet-request": Parser(fleet_parsers.read_request, [fleet_parsers.REQUEST]),
+    "fleet-state": Parser(fleet_parsers.read_state, [fleet_parsers.STATE]),
     "scontrol": Parser(
         _scontrol,
         [
