@@ -47,7 +47,9 @@ def running_services(paths: Paths, units: Sequence[str]) -> tuple[str, ...]:
 
 
 def control_service(paths: Paths, verb: str, unit: str) -> Optional[str]:
-    return _failure([paths.systemctl, verb, "--", unit], _SECONDS)
+    # A plain stop also ends the units that require this one, as slurmd may, and no start undoes it.
+    alone = ["--job-mode=ignore-requirements"] if verb == "stop" else []
+    return _failure([paths.systemctl, verb, *alone, "--", unit], _SECONDS)
 
 
 def _failure(argv: Sequence[str], seconds: float) -> Optional[str]:

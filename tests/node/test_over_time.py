@@ -422,7 +422,8 @@ def test_a_reset_of_all_gpus_restarts_fabric_manager(node):
     smi = FakeNvidiaSmi(node)
     node.nvml("name=Tesla V100-SXM3-32GB", "links=6", PENDING)
     check_and_recover(node)
-    stop, start = (f"systemctl {verb} -- nvidia-fabricmanager" for verb in ("stop", "start"))
+    verbs = ("stop --job-mode=ignore-requirements", "start")  # slurmd may require it
+    stop, start = (f"systemctl {verb} -- nvidia-fabricmanager" for verb in verbs)
     assert [call for call in smi.calls if "is-active" not in call] == [stop, "--gpu-reset", start]
 
 

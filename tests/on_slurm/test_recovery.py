@@ -54,7 +54,7 @@ def test_a_pending_remap_is_repaired_with_no_human_step_once_the_jobs_end(site, 
     site.wait_until_in_service()
     site.settle()
     assert smi.calls[1:] == [
-        "systemctl stop -- dcgm-exporter",
+        "systemctl stop --job-mode=ignore-requirements -- dcgm-exporter",
         "--gpu-reset -i 2",
         "systemctl start -- dcgm-exporter",
     ]
