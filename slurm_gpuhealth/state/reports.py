@@ -78,6 +78,8 @@ def read_all(
             node = name.removesuffix(_SUFFIX)
             if name.startswith(".") or (nodes is not None and node not in nodes):
                 continue  # a hidden file is one that is being written, or a folder of ours
+            if name.endswith(".jsonl"):
+                continue  # the burn-in figures of `accept`
             try:
                 if node == name:
                     raise ValueError(f"a report's name ends in {_SUFFIX}")
