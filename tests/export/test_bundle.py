@@ -70,6 +70,8 @@ def test_it_holds_what_a_vendor_asks_for(machine, tools):
     assert "xid-48" in page.partition("Faults on record")[2]
     manifest = json.loads(files["manifest.json"])
     assert (manifest["version"], manifest["files"], manifest["missing"]) == (1, list(files)[2:], {})
+    sample = Path(__file__).parents[1] / "formats/0.2.0/bundle/manifest.json"
+    assert manifest.keys() >= json.loads(sample.read_text()).keys()
     assert b"row remapping failed" in files["kernel.log"]
     assert b"usb" not in files["kernel.log"]
     assert b"Product Name : H100" in files["nvidia-smi.txt"]
