@@ -9,6 +9,7 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from slurm_gpuhealth import __version__
 from tests.compat.installation import CHECKOUT, needs_history
 from tests.support.cluster import Cluster, needs_slurm
 from tests.support.dcgmi import FakeDcgmi
@@ -187,6 +188,63 @@ def test_state_hooks_and_names_outlive_an_upgrade(release, old_site):
     verdicts = release.json(site.n1, "history", "--job", healthy)["events"]
     assert "out_of_memory" in [event["name"] for event in verdicts]  # from the old epilog
     assert not site.reason()
+
+
+@needs_slurm
+def test_both_releases_share_a_fleet_directory(release, checkout, old_site):
+    site, cluster = old_site, old_site.cluster
+
+    def periodic(installation, machine):
+        assert installation.cli(machine, "periodic", program="gpuhealth-hook").returncode == 0
+        site.settle()
+
+    def ask(installation, *words):
+        answer = installation.json(site.n2, *words)
+        assert answer.get("skipped", []) == [], answer
+        return answer
+
+    def status(installation):
+        return [(n["name"], n["status"], n["reason"]) for n in ask(installation, "status")["nodes"]]
+
+    job = cluster.sbatch("echo 'CUDA out of memory.'; exit 1", "--gres=gpu:4", "-w", "n1")
+    cluster.wait_for_job(job, "FAILED")
+    site.settle()
+    site.n1.nvml("3.remap_failed=1")
+    periodic(release, site.n1)
+    site.n2.configure(policy={"mode": "observe"})
+    site.n2.nvml("2.remap_pending=1")
+    periodic(release, site.n2)
+
+    def read_with_this_release(n2_release):
+        nodes = status(checkout)
+        assert nodes == status(release)
+        assert [(name, reason.split()[1]) for name, _, reason in nodes] == [
+            ("n1", "remap-failed"),
+            ("n2", "remap-pending"),
+        ]
+        views = [ask(checkout, "node", name) for name in ("n1", "n2")]
+        assert [(view["release"], view["out"], len(view["gpus"])) for view in views] == [
+            ("0.1.0", True, 4),
+            (n2_release, False, 4),
+        ]
+        assert ask(checkout, "job", job)["category"] == "out_of_memory"
+        assert ask(checkout, "stats")["faults"] == 2
+        (check,) = ask(checkout, "observed")["checks"]
+        assert (check["check"], check["now"], check["drains"]) == ("remap-pending", ["n2"], 1)
+        (rma,) = ask(checkout, "rma")["rmas"]
+        assert (rma["node"], rma["gpu"], rma["serial"]) == ("n1", 3, "16500n13")
+
+    read_with_this_release("0.1.0")
+
+    periodic(checkout, site.n2)  # n2 alone is upgraded
+    ask(checkout, "note", "-w", "n1", "RMA 48211")
+    ask(checkout, "silence", "acs", "-w", "n2", "--for=1h", "--why=new BIOS")
+    periodic(checkout, site.n2)
+    names = {path.name for path in (cluster.dir / "fleet").iterdir()}
+    assert names == {"n1.json", "n2.json", ".history", ".state", ".notes", ".requests"}
+    read_with_this_release(__version__)
+    gpus = ask(release, "inventory", "--list")
+    assert "16500n23" in str(gpus) and as_in(gpus, ask(checkout, "inventory", "--list")) == gpus
 
 
 def test_no_command_or_flag_is_gone(release, machine):
