@@ -5,8 +5,10 @@ BIN = $(VENV)/bin
 WORKERS ?= 6
 # Name a Python that has pytest, hypothesis and our dependencies, and nothing is installed.
 GPU_PYTHON ?=
+# pytest's arguments, to run only some of test-site.
+TESTS ?=
 
-.PHONY: demo test test-gpu test-packages deb rpm lint bench soak fuzz
+.PHONY: demo test test-gpu test-site test-packages deb rpm lint bench soak fuzz
 
 demo: $(VENV)/.installed
 	@$(BIN)/gpuhealth demo
@@ -17,6 +19,12 @@ test: $(VENV)/.installed-dev
 
 test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.installed-dev)
 	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -v -s --tb=short tests/gpu/on_hardware.py
+
+# Its own tests change the machine's units and hosts, so they run one at a time.
+test-site:
+	tests/site/run.sh pytest $(or $(TESTS),tests/site)
+	$(if $(TESTS),,tests/site/run.sh pytest -n $(WORKERS) --dist worksteal \
+	    $(addprefix tests/,slurm on_slurm spank agent network fleet/test_load.py cli/test_doctor.py))
 
 deb rpm: $(VENV)/.installed-dev
 	$(BIN)/python packaging/make_package.py $@ $(PACKAGE_OPTIONS)

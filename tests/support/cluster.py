@@ -7,7 +7,8 @@
         with Cluster(["Prolog={dir}/prolog"], {"prolog": "#!/bin/sh\\nexit 0\\n"}) as running:
             yield running
 
-Slurm's programs come from PATH, so that another release can be tried.
+Slurm's programs come from PATH, so that another release can be tried. Under `make test-site`
+each cluster also has slurmdbd and device cgroups.
 """
 
 import os
@@ -22,6 +23,9 @@ import time
 from pathlib import Path
 
 import pytest
+
+from tests.site import production
+from tests.site.production import ON_SITE
 
 USER = "nobody"
 
@@ -109,6 +113,8 @@ class Cluster:
             munge += [f"--{name}-file={self.dir}/munge.{name}" for name in ("pid", "seed")]
             self._spawn("munged", "munged", "--foreground", "--force", *munge)
             self.wait_for((self.dir / "munge.socket").exists, "munged")
+            if ON_SITE:
+                self.start_accounting()
             self.start_controller()
             for name in self.nodes:
                 self.start_node(name)
@@ -124,7 +130,7 @@ class Cluster:
                 self.start_controller()
                 self.cancel_jobs()  # a job's slurmstepd would outlive its slurmd
         finally:
-            for name in (*self.nodes, "slurmctld", "munged"):
+            for name in (*self.nodes, "slurmctld", "slurmdbd", "munged"):
                 self._end(name)
             for claim in self._claims:
                 claim.close()
@@ -152,6 +158,14 @@ class Cluster:
             self.run("scontrol", "update", f"NodeName={name}", "State=RESUME", check=False)
         return not out
 
+    def start_accounting(self):
+        if "slurmdbd" not in self._daemons:
+            self._spawn("slurmdbd", "slurmdbd", "-D")
+            self.wait_for(lambda: "UP" in self.run("sacctmgr", "ping", check=False), "slurmdbd")
+
+    def stop_accounting(self):
+        self._end("slurmdbd")
+
     def start_controller(self):
         if "slurmctld" not in self._daemons:
             self._spawn("slurmctld", "slurmctld", "-D", "-i", "-f", self.conf)
@@ -162,7 +176,8 @@ class Cluster:
 
     def start_node(self, name, *options):
         if name not in self._daemons:
-            self._spawn(name, "slurmd", "-D", "-N", name, "-f", self.conf, *options)
+            wrapper = production.in_own_cgroups(self, name) if ON_SITE else []
+            self._spawn(name, *wrapper, "slurmd", "-D", "-N", name, "-f", self.conf, *options)
 
     def stop_node(self, name):
         self._end(name)
@@ -253,19 +268,29 @@ class Cluster:
             (self.dir / name).mkdir(exist_ok=True)
             (self.dir / name).chmod(0o1777 if name == "work" else 0o755)
         for index in range(4):  # Slurm counts a GPU only if its file is a device
-            (self.dir / f"dev/nvidia{index}").symlink_to(os.devnull)
+            if ON_SITE:
+                production.make_gpu(self.dir / f"dev/nvidia{index}", index)
+            else:
+                (self.dir / f"dev/nvidia{index}").symlink_to(os.devnull)
         key = self.dir / "munge.key-file"
         key.touch(0o600)
         key.write_bytes(os.urandom(128))
-        self.write("slurm.conf", self._slurm_conf())
+        more = {}
+        if ON_SITE:
+            port = self._claim_port()
+            production.prepare_slurmdbd(self, port)
+            more = production.settings(port)
+        self.write("slurm.conf", self._slurm_conf(more))
         self.write("gres.conf", "Name=gpu File={dir}/dev/nvidia[0-3] Flags=nvidia_gpu_env\n")
         self.release = installed_release()
         if self.release >= (24, 5):
-            self.write("cgroup.conf", "CgroupPlugin=disabled\n")
+            self.write(
+                "cgroup.conf", production.CGROUP_CONF if ON_SITE else "CgroupPlugin=disabled\n"
+            )
         for name, text in self._files.items():
             self.write(name, text)
 
-    def _slurm_conf(self):
+    def _slurm_conf(self, more):
         settings = {
             "clustername": "test",
             "slurmctldhost": f"{socket.gethostname().partition('.')[0]}({self._address})",
@@ -289,6 +314,7 @@ class Cluster:
             "rebootprogram": "/bin/true",
             "killwait": "2",
             "grestypes": "gpu",
+            **more,
         }
         tables = [
             f"NodeName={name} NodeHostname=localhost NodeAddr={self._address}"

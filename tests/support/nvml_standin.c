@@ -8,7 +8,11 @@
  *   a|b       a at the first reading in a process, b after that
  * Other keys: init, init_ms, count, delay_ms (of each call), calls (a file that gets each call's
  * name), lost=1, and batch=0 for a driver whose field values are all unsupported.
+ *
+ * $STANDIN_DEV names a folder of nvidiaN files. As the driver does, we then leave out a GPU whose
+ * file a device cgroup denies, and number the others from 0.
  */
+#include <errno.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -151,10 +155,23 @@ int nvmlSystemGetDriverVersion(char *out, unsigned size) {
     ENTER(NULL);
     return get_text(NULL, "driver", NONE, out, size);
 }
-int nvmlDeviceGetCount_v2(unsigned *out) { ENTER(NULL); return get_uint(NULL, "count", NONE, out); }
+static int is_hidden(unsigned index) {
+    char path[256];
+    if (!getenv("STANDIN_DEV")) return 0;
+    u64 minor = get_or((Device)(intptr_t)(index + 1), "minor", index);
+    snprintf(path, sizeof path, "%s/nvidia%llu", getenv("STANDIN_DEV"), minor);
+    return access(path, R_OK | W_OK) && errno == EPERM;
+}
+int nvmlDeviceGetCount_v2(unsigned *out) {
+    ENTER(NULL);
+    TRY(get_uint(NULL, "count", NONE, out));
+    for (unsigned index = *out; index--;) *out -= (unsigned)is_hidden(index);
+    return OK;
+}
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device *out) {
     u64 ignored;
     ENTER(NULL);
+    for (unsigned each = 0; each <= index; each++) index += (unsigned)is_hidden(each);
     if (index >= get_or(NULL, "count", 0)) return BAD_ARGUMENT;
     *out = (Device)(intptr_t)(index + 1);
     int status = get(*out, "handle", NONE, &ignored);

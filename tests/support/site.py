@@ -15,6 +15,7 @@ import subprocess
 import time
 from pathlib import Path
 
+from tests.site.production import ON_SITE
 from tests.support.machine import BIN, Machine
 from tests.support.pytorch import hide_torch
 
@@ -37,6 +38,9 @@ class Site:
         for machine in self.machines:
             machine.more_env["SLURM_CONF"] = str(cluster.conf)
             hide_torch(machine)
+            if ON_SITE:
+                (machine.root / "dev").symlink_to(cluster.dir / "dev")
+                machine.more_env["STANDIN_DEV"] = str(cluster.dir / "dev")
             # A hook that a test runs has no slurmd above it to show which release this is.
             scontrol = shutil.which("scontrol", path=cluster.env["PATH"])
             machine.configure(slurm={"bin_dir": os.path.dirname(scontrol)})
