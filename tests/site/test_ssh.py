@@ -4,10 +4,12 @@ import os
 import signal
 import socket
 import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
 
+from tests.support.dcgmi import FakeDcgmi
 from tests.support.machine import Machine, wait_for
 
 KEYS = Path("/root/.ssh")
@@ -56,7 +58,7 @@ def sshd(site):
 @pytest.fixture
 def login(site, sshd, tmp_path):
     machine = Machine(tmp_path / "login", "login", gpus=0)
-    machine.more_env["SLURM_CONF"] = str(site.cluster.conf)
+    machine.more_env = {"SLURM_CONF": site.cluster.conf, "SLURMD_NODENAME": ""}
     return machine
 
 
@@ -102,3 +104,48 @@ def test_a_node_that_ssh_cannot_reach_is_named_with_the_cause(login, sshd, troub
     states, (skipped,) = live(login)
     assert states == {"n1": "ok", "n2": "stale"}
     assert "n2" in skipped.values() and said in str(skipped)
+
+
+def test_check_gives_each_nodes_answer_and_the_gravest_status(site, login):
+    site.n2.nvml("2.width=8")
+    nodes = login.json("check", "-w", "n[1-2]")["nodes"]
+    assert [(node["name"], node["exit"], node["status"]) for node in nodes] == [
+        ("n1", 0, "ok"),
+        ("n2", 1, "fail"),
+    ]
+    assert not site.reason("n2")
+    assert login.cli("check", "-w", "n[1-2]", "--drain").returncode == 1
+    assert not site.reason("n1") and "pcie-width GPU2" in site.reason("n2")
+
+
+def test_a_node_that_is_down_is_named_and_the_others_go_on(login, sshd):
+    sshd["n1"].kill()
+    sshd["n1"].wait()
+    done = login.cli("check", "-w", "n[1-2]")
+    assert done.returncode == 2
+    assert done.stdout.startswith("n2: ") and "no answer from n1" in done.stderr
+
+
+def test_diag_runs_the_nodes_dcgm(site, login):
+    dcgmi = FakeDcgmi(site.n2.root)
+    assert login.json("diag", "-w", "n2", "--level", "2")["result"] == "pass"
+    assert [call[2] for call in dcgmi.calls] == ["2"]
+
+
+def test_bundles_arrive_whole_and_private(site, login, tmp_path):
+    done = login.cli("bundle", "-w", "n[1-2]", "--output", tmp_path / "ticket 5")
+    assert done.returncode == 0, done.stderr
+    for machine in site.machines:
+        path = tmp_path / f"ticket 5/{machine.name}.tar.gz"
+        with tarfile.open(path) as archive:
+            texts = [archive.extractfile(each).read() for each in archive if each.isfile()]
+        assert machine.uuid(3).encode() in b"".join(texts)
+        assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_file_name_reaches_the_node_as_one_word(site, login, tmp_path):
+    baseline = tmp_path / "it's a $(good) node; *.json"
+    baseline.write_text(login.cli("snapshot", "-w", "n1").stdout)
+    site.n2.unplug_last_gpu()
+    nodes = login.json("check", "-w", "n[1-2]", "--baseline", baseline)["nodes"]
+    assert [node["exit"] for node in nodes] == [0, 1]
