@@ -362,6 +362,7 @@ def test_a_link_on_the_way_to_a_hook_counts(installed):
 
 def run_command(machine):
     """Return the problems, but for that of the timer, which this machine's systemd lacks."""
+    machine.configure(slurm={"backend": "scontrol"})  # whatever pyslurm this Python has
     result = machine.cli("doctor", "--json")
     problems = problems_in(result.stdout, result.returncode)
     return [each for each in problems if "only HealthCheckProgram" not in each]

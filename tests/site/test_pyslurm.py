@@ -67,3 +67,8 @@ def test_a_pyslurm_that_ends_its_process_leaves_the_drain_to_scontrol(site, chan
     site.n1.hook("periodic", SLURM_CONF=conf)
     assert "pcie-width GPU2" in site.reason()
     assert changes()
+
+
+def test_doctor_reads_the_real_pyslurms_release(site):
+    (result,) = (each for each in site.n1.json("doctor")["checks"] if each["check"] == "pyslurm")
+    assert result["message"] == "25.11.2 is for another release than this Slurm"
