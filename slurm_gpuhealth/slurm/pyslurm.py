@@ -21,7 +21,7 @@ class Pyslurm:
         self._commands = Scontrol(deadline, bin_dir)
 
     def node(self, name: str) -> NodeState:
-        return self._call(lambda api: _node(api.Node.load(name)))
+        return self._call(lambda api: _node(_load_node(api, name)))
 
     def nodes(self) -> list[NodeState]:
         return self._call(lambda api: [_node(node) for node in api.Nodes.load().values()])
@@ -77,6 +77,18 @@ class Pyslurm:
         finally:
             if child:
                 child.close()
+
+
+def _load_node(api: Any, name: str) -> Any:
+    """Load one node, or all if that is the only way to learn its state.
+
+    pyslurm puts MIXED in place of IDLE or DOWN by a count of CPUs that slurmctld renews only when
+    it is asked for all nodes.
+    """
+    node = api.Node.load(name)
+    if "MIXED" not in node.state:
+        return node
+    return next((each for each in api.Nodes.load().values() if each.name == name), node)
 
 
 def _node(node: Any) -> NodeState:

@@ -12,7 +12,7 @@ import pytest
 from slurm_gpuhealth.collectors.saved import read_snapshot
 from slurm_gpuhealth.network.accept.figures import read_figures
 from tests.support.all_reduce import FakeAllReduce
-from tests.support.cluster import USER, needs_slurm
+from tests.support.cluster import needs_slurm
 from tests.support.dcgmi import FakeDcgmi
 from tests.support.machine import BIN, Machine
 from tests.support.perftest import FakePerftest
@@ -20,6 +20,8 @@ from tests.support.pytorch import TorchGpus, needs_torch
 from tests.support.site import Site
 
 pytestmark = needs_slurm
+
+USER = "daemon"  # Slurm 25.11 reserves nothing for nobody
 
 REASON = 'new: rack 7, "PO 4711"\nask Kim'
 OURS = "gpuhealth: stress-hot GPU1 slowed for heat; check its cooling"

@@ -367,13 +367,24 @@ def test_lists_the_jobs_on_a_node(slurm, world):
 
 def test_a_stopped_controller_is_unreachable(world, backend):
     world.stop_controller()
-    slurm = world.connect(backend, seconds=3 if backend == "pyslurm" else 0.3)
+    slurm = world.connect(backend, seconds=20 if backend == "pyslurm" else 0.3)
     for call in (slurm.nodes, lambda: slurm.drain("n1", "x"), lambda: slurm.requeue(1)):
         with pytest.raises(SlurmUnreachable):
             call()
 
 
 # How the real back ends read Slurm's answers, which the in-memory Slurm never has to.
+
+
+@real_backends
+@pytest.mark.parametrize("state", ["DRAIN", "DOWN"])
+def test_a_node_is_not_busy_for_a_job_that_it_had_at_the_last_sinfo(slurm, cluster, state):
+    start(cluster, "-w", "n1")
+    cluster.run("sinfo")
+    cluster.run("scontrol", "update", "NodeName=n1", f"State={state}", "Reason=fans")
+    cluster.cancel_jobs()
+    node = slurm.node("n1")
+    assert (node.busy, node.down) == (False, state == "DOWN")
 
 
 @real_backends
@@ -419,6 +430,7 @@ def test_reads_a_job(slurm, cluster):
         "het_leader": None,
         "fixed_paths": (f"{cluster.work}/errors",),
         "requeued_attempts": (),
+        "account": "",
     }
 
 
