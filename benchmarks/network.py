@@ -13,7 +13,7 @@ from statistics import mean
 
 from slurm_gpuhealth.network.evidence import Layout
 from slurm_gpuhealth.network.model import Measurement
-from slurm_gpuhealth.network.plan import next_round
+from slurm_gpuhealth.network.plan import run_rounds
 from slurm_gpuhealth.network.verdict import conclude
 
 # Nodes, bad nodes, block size, the bound on rounds, and runs. The largest takes a second a run.
@@ -24,11 +24,7 @@ CONGESTED = 0.002  # the share of tests that other traffic slows to 20 to 80%
 
 def run(layout: Layout, test: Callable[[tuple[str, ...]], Measurement]) -> list[Measurement]:
     """Run the planner to its end, with `test` in Slurm's place."""
-    tests: list[Measurement] = []
-    while planned := next_round(layout, tests):
-        number = tests[-1].round + 1 if tests else 1
-        tests += [test(nodes)._replace(round=number) for nodes in planned]
-    return tests
+    return run_rounds(layout, lambda planned, _: map(test, planned))
 
 
 def simulate(count: int, bad_count: int, block_size: int, seed: int) -> tuple[int, int, int, int]:

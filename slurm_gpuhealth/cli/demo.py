@@ -3,6 +3,8 @@
 import shlex
 import tempfile
 from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
 from typing import Optional
 
 import click
@@ -10,8 +12,10 @@ import click
 from slurm_gpuhealth.cli.options import json_option
 from slurm_gpuhealth.cli.render import health_document, print_findings, print_health, print_json
 from slurm_gpuhealth.demo.fleet import simulate_fleet, suggestions
+from slurm_gpuhealth.demo.hang import HungJob, hung_job
 from slurm_gpuhealth.demo.jobs import NODE, JobEnd, JobStart, job_ends, job_starts
-from slurm_gpuhealth.model.text import shorten
+from slurm_gpuhealth.demo.slow_link import NODES, SlowLink, slow_link
+from slurm_gpuhealth.model.text import pluralize, shorten
 
 
 @click.command()
@@ -52,6 +56,7 @@ def _fleet(directory: str, nodes: int, as_json: bool) -> None:
 
 def _node(as_json: bool) -> None:
     starts, ends = list(job_starts()), list(job_ends())
+    hung, link = hung_job(), slow_link()
     if as_json:
         print_json(
             {
@@ -64,15 +69,25 @@ def _node(as_json: bool) -> None:
                     {"title": end.title, "category": end.verdict.category, "slurm": end.commands}
                     for end in ends
                 ],
+                "hang": {
+                    "causes": [sample.hang.cause for sample in hung.samples if sample.hang],
+                    "culprit_ranks": hung.verdict.culprit_ranks,
+                },
+                "slow_link": {"summary": link.report.summary, "slurm": link.commands},
             }
         )
         return
     click.echo("This is a simulated 8-GPU node. The checks and the policy are the real ones;")
     click.echo("nothing on this machine or in Slurm is read or changed.")
-    for number, scenario in enumerate([*starts, *ends], 1):
-        assert isinstance(scenario, (JobStart, JobEnd))
-        click.secho(f"\n{number}. {scenario.title}\n", bold=True)
-        _show_start(scenario) if isinstance(scenario, JobStart) else _show_end(scenario)
+    scenarios = [
+        *((start.title, partial(_show_start, start)) for start in starts),
+        *((end.title, partial(_show_end, end)) for end in ends),
+        ("A job hangs while its GPUs show 100% use", partial(_show_hang, hung)),
+        (f"One of {len(NODES)} nodes has a slow network link", partial(_show_link, link)),
+    ]
+    for number, (title, show) in enumerate(scenarios, 1):
+        click.secho(f"\n{number}. {title}\n", bold=True)
+        show()
     click.echo("\nOn a real node, run `gpuhealth check`, and then `gpuhealth install`.")
 
 
@@ -95,6 +110,31 @@ def _show_end(scenario: JobEnd) -> None:
     _labelled("Slurm commands (not run)", scenario.commands or ["none"], gap=False)
     if scenario.message:
         _labelled("Its owner would read", scenario.message, gap=False)
+
+
+def _show_hang(job: HungJob) -> None:
+    lines = [
+        f"minute {minute:2}: {watts} W a GPU" + (f"; the job {hang.cause}" if hang else "")
+        for minute, watts, hang in job.samples
+    ]
+    _labelled("The periodic checks", lines, gap=False)
+    verdict = job.verdict
+    _labelled("After its timeout, PyTorch's dumps show", [*verdict.evidence, verdict.advice])
+    click.echo("A hang proves no fault, so the node stays in service.")
+
+
+def _show_link(link: SlowLink) -> None:
+    lines = []
+    for number, group in groupby(link.report.tests, lambda test: test.round):
+        tests = list(group)
+        slowest = min(tests, key=lambda test: test.busbw_gbps or 0)
+        lines.append(
+            f"round {number}: {pluralize(len(tests), 'all-reduce')}; the slowest is on"
+            f" {' and '.join(slowest.nodes)}, at {slowest.busbw_gbps:.0f} GB/s"
+        )
+    _labelled("gpuhealth network-test --drain", lines, gap=False)
+    _labelled("The verdict", [link.report.summary])
+    _labelled("Slurm commands (not run)", link.commands or ["none"], gap=False)
 
 
 def _labelled(label: str, lines: Sequence[str], gap: bool = True) -> None:

@@ -68,7 +68,10 @@ def job_starts() -> Iterator[JobStart]:
         report = run_checks(CheckInput(snapshot, gres_gpus=8, held_gpus=()), Overrides())
         stopped = bool(faults_affecting(report.faults, gpus_of(job_gpus(_JOB, None), snapshot)))
         yield JobStart(
-            title, HealthReport(snapshot, report), _commands(snapshot, report, stopped), not stopped
+            title,
+            HealthReport(snapshot, report),
+            slurm_commands(snapshot, report, stopped),
+            not stopped,
         )
 
 
@@ -84,7 +87,7 @@ def job_ends() -> Iterator[JobEnd]:
         verdict = classify_job([[text]], events, (), ExitInfo(job.exit_status), load_signatures())
         skip_reason = why_not_requeue(job, Job(job.id, state="FAILED"), _CONFIG.policy)
         report = CheckReport(tuple(findings_in(events, Overrides(), snapshot)))
-        commands = _commands(snapshot, report, requeue=verdict.proven and not skip_reason)
+        commands = slurm_commands(snapshot, report, requeue=verdict.proven and not skip_reason)
         gpu = gpu_of(verdict.event, snapshot) if verdict.event else None
         message = (
             user_message(verdict, NODE, gpu, skip_reason, verdict.drain) if verdict.proven else []
@@ -92,11 +95,12 @@ def job_ends() -> Iterator[JobEnd]:
         yield JobEnd(title, output, kernel_log, verdict, commands, message)
 
 
-def _commands(snapshot: Snapshot, report: CheckReport, requeue: bool) -> list[str]:
+def slurm_commands(snapshot: Snapshot, report: CheckReport, requeue: bool = False) -> list[str]:
     commands = []
     if report.faults:
         reason = drain_rules.reason_of(
             drain_rules.with_faults(None, report.faults, snapshot, _CONFIG, 0), _CONFIG
         )
-        commands.append(f'scontrol update NodeName={NODE} State=DRAIN Reason="{reason}"')
+        node = snapshot.host.name
+        commands.append(f'scontrol update NodeName={node} State=DRAIN Reason="{reason}"')
     return [*commands, f"scontrol requeue {_JOB.id}"] if requeue else commands

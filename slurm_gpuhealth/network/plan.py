@@ -1,6 +1,6 @@
 """Choose the next round of tests from those so far. It is pure; a node is in one test a round."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import zip_longest
 
 from slurm_gpuhealth.network.evidence import PAIR_SCOPES, Evidence, Layout, Scope, weigh
@@ -14,6 +14,17 @@ _MAX_GROUP = 256
 _MAX_ERRORS = 2
 _MAX_TESTS = 6  # of a node in one scope
 _FARTHEST = 300  # that a partner is looked for, which keeps a round's planning linear
+
+
+def run_rounds(
+    layout: Layout, measure: Callable[[Round, int], Iterable[Measurement]]
+) -> list[Measurement]:
+    """Have `measure` run each round, given with its number, and return all the tests."""
+    tests: list[Measurement] = []
+    while planned := next_round(layout, tests):
+        number = tests[-1].round + 1 if tests else 1
+        tests += [test._replace(round=number) for test in measure(planned, number)]
+    return tests
 
 
 def next_round(layout: Layout, tests: Sequence[Measurement]) -> Round:

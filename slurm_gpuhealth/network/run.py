@@ -14,7 +14,7 @@ from slurm_gpuhealth.network.evidence import Layout
 from slurm_gpuhealth.network.jobs import JobResult, JobSpec, run_jobs
 from slurm_gpuhealth.network.model import Device, Measurement, NetworkReport
 from slurm_gpuhealth.network.nccl_output import parse_table
-from slurm_gpuhealth.network.plan import next_round
+from slurm_gpuhealth.network.plan import Round, run_rounds
 from slurm_gpuhealth.network.verdict import conclude
 from slurm_gpuhealth.slurm.scontrol import fields_of
 from slurm_gpuhealth.slurm.topology import ask_blocks, scontrol
@@ -38,12 +38,13 @@ def run_network_test(
     """Test the claimed nodes, and return the verdicts. It drains and stores nothing."""
     layout = _layout(config, claim, device)
     addresses = _addresses(config)
-    tests: list[Measurement] = []
-    while planned := next_round(layout, tests):
-        number = tests[-1].round + 1 if tests else 1
+
+    def measure(planned: Round, number: int) -> list[Measurement]:
         specs = [_job(config, claim, device, nodes, addresses[nodes[0]]) for nodes in planned]
         results = _run_round(config, claim, specs, number, progress)
-        tests += [measurement(*each)._replace(round=number) for each in zip(specs, results)]
+        return list(map(measurement, specs, results))
+
+    tests = run_rounds(layout, measure)
     return conclude(layout, tests, claim.left_out)._replace(time=time.time())
 
 
