@@ -128,7 +128,7 @@ class Notify(NamedTuple):
 
 
 class Active(NamedTuple):
-    """Active tests; see docs/active.md."""
+    """Active tests; see docs/checks.md."""
 
     context_seconds: float = 30
     stress_seconds: float = 10
@@ -146,7 +146,7 @@ class Active(NamedTuple):
 
 
 class Script(NamedTuple):
-    """A site's own script; see docs/active.md."""
+    """A site's own script; see docs/checks.md."""
 
     command: tuple[str, ...]
     severity: Literal["fail", "warn"] = "fail"
@@ -277,7 +277,7 @@ class Spank(NamedTuple):
 
 
 class Watch(NamedTuple):
-    """Running jobs; see docs/running-jobs.md."""
+    """Running jobs; see docs/jobs.md."""
 
     on_fault: Literal["report", "requeue"] = "report"
     on_hang: Literal["report", "requeue"] = "report"

@@ -1,4 +1,4 @@
-"""Work out the fleet's reliability figures for a period. docs/stats.md defines them."""
+"""Work out the fleet's reliability figures for a period. docs/fleet.md defines them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -17,7 +17,7 @@ from tests.support.dcgmi import FakeDcgmi
 from tests.support.machine import BIN, Machine
 from tests.support.perftest import FakePerftest
 from tests.support.pytorch import TorchGpus, needs_torch
-from tests.support.site import Site
+from tests.support.site import TASK_PROLOG, Site
 
 pytestmark = needs_slurm
 
@@ -26,11 +26,6 @@ USER = "daemon"  # Slurm 25.11 reserves nothing for nobody
 REASON = 'new: rack 7, "PO 4711"\nask Kim'
 OURS = "gpuhealth: stress-hot GPU1 slowed for heat; check its cooling"
 ONLY_DCGM = ("--skip=burn-in", "--skip=network")
-# Each task takes on its own node's environment, as the hooks do.
-_TASK_PROLOG = """#!/bin/sh
-. {dir}/$SLURMD_NODENAME.env
-env | grep -E '^(STANDIN_|GPUHEALTH_|LD_LIBRARY_PATH|PYTHONPATH)' | sed 's/^/export /'
-"""
 
 
 class Batch(Site):
@@ -44,7 +39,7 @@ class Batch(Site):
         self.head.more_env |= {"SLURM_CONF": str(cluster.conf), "PATH": cluster.env["PATH"]}
         self.head.configure(
             paths={"all_reduce_perf": self.all_reduce.path},
-            network={"srun_options": [f"--task-prolog={cluster.write('task', _TASK_PROLOG)}"]},
+            network={"srun_options": [f"--task-prolog={cluster.write('task', TASK_PROLOG)}"]},
         )
 
     def start(self, *arguments):

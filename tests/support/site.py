@@ -23,6 +23,11 @@ from tests.support.pytorch import hide_torch
 _HOOK = "#!/bin/sh\n. {{dir}}/$SLURMD_NODENAME.env 2>/dev/null || exit 0\nexec {{dir}}/opt/{0}\n"
 HOOK_LINES = ["Prolog={dir}/prolog", "Epilog={dir}/epilog", "PrologFlags=Alloc,DeferBatch"]
 HOOK_FILES = {name: _HOOK.format(f"{name}/gpuhealth") for name in ("prolog", "epilog")}
+# Each task takes on its own node's environment, as the hooks do.
+TASK_PROLOG = """#!/bin/sh
+. {dir}/$SLURMD_NODENAME.env
+env | grep -E '^(STANDIN_|GPUHEALTH_|LD_LIBRARY_PATH|PYTHONPATH)' | sed 's/^/export /'
+"""
 
 
 class Site:
