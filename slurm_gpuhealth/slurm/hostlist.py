@@ -1,7 +1,7 @@
 """Host lists such as gpu[001-480], expanded and folded."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 from ClusterShell.RangeSet import RangeSet, RangeSetException
@@ -14,6 +14,7 @@ MAX_NAMES = 100_000
 _MAX_NAME_LENGTH = 255
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _PIECE = re.compile(r"(?P<text>[\w.-]+)|\[(?P<ranges>[\d,/-]+)\]|(?P<joint>[,!&^])", re.ASCII)
+_LAST_NUMBER = re.compile(r"(.*\D)?(\d+)(\D*)", re.ASCII)
 _LONG_NUMBER = re.compile(r"\d{19}")
 _DIGITS_THEN_RANGES = re.compile(r"(?<![\d\]])(\d+)\[([\d,/-]+)\]")
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18})(?:/([1-9]\d{0,17}))?)?")
@@ -44,8 +45,30 @@ def fold(names: Iterable[str]) -> str:
     if len(distinct) > MAX_NAMES:
         raise GpuHealthError(f"more than the limit of {MAX_NAMES:,} node names")
     odd = {name for name in distinct if not is_name(name) or _LONG_NUMBER.search(name)}
-    folded = str(NodeSet.fromlist(distinct - odd, resolver=RESOLVER_NOGROUP))
+    folded = str(NodeSet.fromlist(_in_runs(distinct - odd), resolver=RESOLVER_NOGROUP))
     return ",".join(part for part in (folded, *map(printable, sorted(odd))) if part)
+
+
+def _in_runs(names: Iterable[str]) -> Iterator[str]:
+    """Join consecutive names first, since ClusterShell is slow to parse each of 10,000."""
+    runs: list[list[str]] = []  # each its head, tail, first and last number
+    for name in sorted(names, key=lambda name: (len(name), name)):
+        match = _LAST_NUMBER.fullmatch(name)
+        if match is None:
+            yield name
+            continue
+        head, number, tail = match[1] or "", match[2], match[3]
+        last = runs[-1] if runs else None
+        if (
+            last
+            and last[:2] == [head, tail]
+            and int(last[3]) + 1 == int(number)
+            and len(last[3]) == len(number)
+        ):
+            last[3] = number
+        else:
+            runs.append([head, tail, number, number])
+    yield from (f"{head}[{first}-{last}]{tail}" for head, tail, first, last in runs)
 
 
 def _spelled_out(match: "re.Match[str]") -> str:

@@ -1,4 +1,5 @@
 import pytest
+from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -57,3 +58,8 @@ def test_junk_is_refused_or_gives_plain_names(text):
     except GpuHealthError:
         return
     assert not set("".join(names)) & set("[],!&^/")
+
+
+@given(st.sets(st.from_regex(r"(n|r[12]n)?0?(8|9|10|11|99|100)(-ib)?|head", fullmatch=True)))
+def test_runs_fold_as_single_names_do(names):
+    assert fold(names) == str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
