@@ -44,6 +44,7 @@ bench: $(VENV)/.installed-dev
 soak: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.soak_simulated --steps 1000000
 	$(BIN)/python -m benchmarks.soak
+	AGENT=checks $(BIN)/python -m benchmarks.soak
 
 fuzz: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet atheris

@@ -3,11 +3,12 @@
 Short jobs run several to a node while faults come and go, the controller restarts and workers
 are killed; the fabric restarts, and nodes go into maintenance or are drained by an admin or by
 Slurm. Then 64 hooks run at once, and a hook meets a million-line Xid storm.
-Exits 1 if any promise was broken.
+With AGENT=checks, each node of that Slurm runs the agent. Exits 1 if any promise was broken.
 """
 
 import itertools
 import math
+import os
 import random
 import sys
 import tempfile
@@ -15,8 +16,10 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
+from tests.support.agent import agents_on
 from tests.support.cluster import Cluster
 from tests.support.dcgmi import FakeDcgmi
 from tests.support.machine import Machine
@@ -166,7 +169,7 @@ def write_resetter(machine):
 
 
 def jobs_under_faults(count, seed, root):
-    with Cluster([*HOOK_LINES, "MinJobAge=7200"], HOOKS) as cluster:
+    with Cluster([*HOOK_LINES, "MinJobAge=7200"], HOOKS) as cluster, ExitStack() as agents:
         site = Site(cluster, root)
         for machine in site.machines:
             FakeDcgmi(machine.root)
@@ -176,6 +179,7 @@ def jobs_under_faults(count, seed, root):
                 recovery={"reset": True, "repeat_faults": 0}, transient={"repeats": 0}
             )
             machine.hook("periodic")
+        agents.enter_context(agents_on(site, os.environ.get("AGENT")))
         jobs = {cluster.sbatch(f"{JOB}; sleep 0.5", "--gres=gpu:1") for _ in range(count)}
         chaos, began = Chaos(site, seed), time.monotonic()
         starts = cluster.work / "starts"
@@ -198,6 +202,7 @@ def jobs_under_faults(count, seed, root):
         broken = promises(
             site, jobs, chaos, [line.split() for line in starts.read_text().splitlines()]
         )
+        agents.close()
         site.close()
     print(f"{count} jobs in {seconds:.0f} s;", ", ".join(f"{n} {k}" for k, n in chaos.done.items()))
     return broken
