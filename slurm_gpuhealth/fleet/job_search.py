@@ -1,7 +1,6 @@
 """Find a job, by any of its ids, in Slurm, the nodes' reports and their histories."""
 
 import re
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from slurm_gpuhealth.model.report import Fleet, JobEnd, Report, Skipped
 from slurm_gpuhealth.model.slurm import Job, JobId, SlurmError, UnknownJob
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.slurm.job_parts import JobPart, accounted_parts, queued_parts
-from slurm_gpuhealth.slurm.scontrol import Scontrol
+from slurm_gpuhealth.slurm.topology import scontrol
 from slurm_gpuhealth.state import fleet_history
 
 _TABLES = ("faults", "actions", "jobs", "open_jobs", "load")
@@ -131,8 +130,7 @@ class JobSearch:
                 self._ask_for_parts(JobId(leader))
 
     def _ask_for_parts(self, job: JobId) -> None:
-        config = self._config
-        slurm = Scontrol(time.monotonic() + config.limits.slurm_seconds, config.slurm.bin_dir)
+        slurm = scontrol(self._config)
         with suppress(SlurmError):
             self._parts += queued_parts(slurm, job)
         with suppress(SlurmError):  # not every site has slurmdbd

@@ -5,7 +5,6 @@ does the work, so a job has one writer even if its batch host has died.
 """
 
 import os
-import time
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Optional
@@ -22,7 +21,7 @@ from slurm_gpuhealth.slurm import hostlist
 from slurm_gpuhealth.slurm.admin_comment import put_verdict
 from slurm_gpuhealth.slurm.env import hook_job
 from slurm_gpuhealth.slurm.job_parts import JobPart, accounted_parts, queued_parts
-from slurm_gpuhealth.slurm.scontrol import Scontrol
+from slurm_gpuhealth.slurm.topology import scontrol
 from slurm_gpuhealth.state import fleet_files, reports
 
 CLAIMS = ".comments"
@@ -36,9 +35,12 @@ def comment_on_job(context: Context) -> None:
     if job is None or directory is None:
         return
     leader, seconds = job.het_leader or job.id, context.config.limits.file_seconds
-    claim = os.path.join(directory, CLAIMS, f"{leader}.{job.restarts}")
+    mark = f"{leader}.{job.restarts}"
+    claim = os.path.join(directory, CLAIMS, mark)
     failure = f"job {job.id} gets no AdminComment: {directory}"
-    if not fleet_files.in_time(lambda: _claim(directory, claim), seconds, failure):
+    if not fleet_files.in_time(
+        lambda: fleet_files.claim(directory, CLAIMS, mark), seconds, failure
+    ):
         return
     try:
         run = _joint_verdict(context, job, directory)
@@ -47,15 +49,6 @@ def comment_on_job(context: Context) -> None:
         _write(context, leader, f"attempt {run.attempt}: {headline(run)}")
     finally:  # a node whose epilog comes later may know better
         fleet_files.in_time(lambda: os.rmdir(claim), seconds, f"cannot remove {claim}")
-
-
-def _claim(directory: str, claim: str) -> bool:
-    fleet_files.make_folder(directory, CLAIMS)
-    try:
-        os.mkdir(claim)
-    except FileExistsError:
-        return False
-    return True
 
 
 def _joint_verdict(context: Context, job: HookJob, directory: str) -> Optional[Run]:
@@ -90,9 +83,9 @@ def _ids_and_nodes(context: Context, job: HookJob) -> tuple[set[int], set[str]]:
     queued: list[JobPart] = []
     accounted: list[JobPart] = []
     with suppress(SlurmError):  # slurmctld names no node that has finished its epilog
-        queued = queued_parts(_slurm(context), JobId(job.het_leader))
+        queued = queued_parts(scontrol(context.config), JobId(job.het_leader))
     with suppress(SlurmError):
-        accounted = accounted_parts(_slurm(context), JobId(job.het_leader))
+        accounted = accounted_parts(scontrol(context.config), JobId(job.het_leader))
     ids = {job.id, *(part.id for part in queued + accounted)}
     return ids, {node for part in accounted for node in part.nodes}
 
@@ -112,14 +105,9 @@ def _write(context: Context, job_id: int, verdict: str) -> None:
     why = "the accounting database does not show that it ended"
     for pause in PAUSES:
         try:
-            if put_verdict(_slurm(context), job_id, verdict):
+            if put_verdict(scontrol(context.config), job_id, verdict):
                 return
         except SlurmError as error:
             why = str(error)
         context.clock.sleep(pause)
     raise GpuHealthError(f"job {job_id} gets no AdminComment: {why}")
-
-
-def _slurm(context: Context) -> Scontrol:
-    config = context.config
-    return Scontrol(time.monotonic() + config.limits.slurm_seconds, config.slurm.bin_dir)

@@ -15,7 +15,7 @@ def announce_once(context: Context, event: Event, request: str) -> None:
     if request and directory and can_notify:
         try:
             first = fleet_files.in_time(
-                lambda: requests.claim(directory, f"{request}-{event.name}"),
+                lambda: fleet_files.claim(directory, requests.ANNOUNCED, f"{request}-{event.name}"),
                 config.limits.file_seconds,
                 directory,
             )

@@ -43,6 +43,15 @@ def make_folder(directory: str, *names: str) -> str:
     return path
 
 
+def claim(directory: str, folder: str, mark: str) -> bool:
+    """Return True to the one node that asks first with this mark. Raises OSError."""
+    try:
+        os.mkdir(os.path.join(make_folder(directory, folder), mark))
+    except FileExistsError:
+        return False
+    return True
+
+
 def read(path: str, limit: int, folder: Optional[int] = None) -> tuple[bytes, os.stat_result]:
     """Return a regular file's content and status. Raise OSError or ValueError."""
     try:

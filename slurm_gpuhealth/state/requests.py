@@ -17,8 +17,8 @@ FORMAT = "gpuhealth-request"
 VERSION = 1
 REQUESTS = ".requests"  # which every node lists at every periodic check
 NOTES = ".notes"
+ANNOUNCED = ".announced"
 
-_ANNOUNCED = ".announced"
 _SUFFIX = ".json"
 _MAX_BYTES = 4 << 20
 _KEPT_SECONDS = 7 * DAY  # after its end
@@ -82,15 +82,6 @@ def read_all(
             yield name, read(directory, folder, name)
 
 
-def claim(directory: str, mark: str) -> bool:
-    """Return True to the one node that asks first with this mark. Raises OSError."""
-    try:
-        os.mkdir(os.path.join(fleet_files.make_folder(directory, _ANNOUNCED), mark))
-    except FileExistsError:
-        return False
-    return True
-
-
 def _folder_of(request: Request) -> str:
     return NOTES if request.kind == "note" else REQUESTS
 
@@ -99,7 +90,7 @@ def _tidy(directory: str, folder: str, now: float) -> None:
     for _, found in read_all(directory, folder):
         if isinstance(found, Owned) and found.request.until + _KEPT_SECONDS < now:
             remove(directory, found.request)
-    marks = os.path.join(directory, _ANNOUNCED)
+    marks = os.path.join(directory, ANNOUNCED)
     for path in (os.path.join(marks, name) for name in list_directory(marks)):
         if os.lstat(path).st_mtime + LONGEST_SECONDS["silence"] + _KEPT_SECONDS < now:
             os.rmdir(path)
