@@ -10,6 +10,7 @@ import click
 from slurm_gpuhealth.cli.network import progress_bar
 from slurm_gpuhealth.cli.options import json_option, node_set, settings
 from slurm_gpuhealth.cli.render import (
+    EXIT_STATUSES,
     Cell,
     Styled,
     cell,
@@ -28,7 +29,6 @@ from slurm_gpuhealth.slurm.hostlist import fold
 from slurm_gpuhealth.util.files import write_atomically
 from slurm_gpuhealth.util.textfile import check_output
 
-_EXIT_STATUSES = {"fail": 1, "inconclusive": 3, "pass": 0}  # the gravest first
 _INTERRUPTED = 130
 _COLOURS = {"pass": "ok", "fail": "fail", "inconclusive": "warn", "not-checked": "warn"}
 
@@ -104,7 +104,7 @@ def accept(
         click.get_current_context().exit(_INTERRUPTED)
     if save_baseline is not None:
         notes.append(_save_baseline(outcomes, save_baseline))
-    result = next(each for each in _EXIT_STATUSES if any(n.result == each for n in outcomes))
+    result = next(each for each in EXIT_STATUSES if any(n.result == each for n in outcomes))
     if as_json:
         print_json({"result": result, "nodes": list(map(_document, outcomes)), "notes": notes})
     else:
@@ -113,7 +113,7 @@ def accept(
         click.echo()
         for line in (*_remarks(outcomes), *notes, *_conclusion(outcomes)):
             click.echo(printable(line))
-    click.get_current_context().exit(_EXIT_STATUSES[result])
+    click.get_current_context().exit(EXIT_STATUSES[result])
 
 
 def _save_baseline(outcomes: Sequence[NodeOutcome], path: str) -> str:

@@ -10,6 +10,7 @@ from rich.console import Console
 from slurm_gpuhealth.cli.options import json_option, node_context
 from slurm_gpuhealth.cli.remote import over_ssh
 from slurm_gpuhealth.cli.render import (
+    EXIT_STATUSES,
     cell,
     finding_documents,
     print_findings,
@@ -33,7 +34,6 @@ from slurm_gpuhealth.model.text import printable
 from slurm_gpuhealth.node.collect import collect_and_check
 from slurm_gpuhealth.node.drain import drain_manually
 
-_EXIT_STATUSES = {"pass": 0, "fail": 1, "inconclusive": 3}
 _USUAL_TIMES = {1: "seconds", 2: "about 2 minutes", 3: "about 15 minutes", 4: "over an hour"}
 
 
@@ -81,7 +81,7 @@ def diag(
             err=as_json,
         )
     context.flush()
-    click.get_current_context().exit(_EXIT_STATUSES[diagnosis.result])
+    click.get_current_context().exit(EXIT_STATUSES[diagnosis.result])
 
 
 @click.command()
@@ -158,7 +158,7 @@ def stress(
             drain_manually(context, verdict.faults, collect_and_check(context)[0]), err=as_json
         )
     context.flush()
-    click.get_current_context().exit(_EXIT_STATUSES[verdict.result])
+    click.get_current_context().exit(EXIT_STATUSES[verdict.result])
 
 
 def _print_diagnosis(diagnosis: DiagResult) -> None:

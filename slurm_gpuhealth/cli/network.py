@@ -10,7 +10,7 @@ import click
 from rich import console, progress
 
 from slurm_gpuhealth.cli.options import json_option, node_context, node_set
-from slurm_gpuhealth.cli.render import Styled, format_time, print_json, print_table
+from slurm_gpuhealth.cli.render import EXIT_STATUSES, Styled, format_time, print_json, print_table
 from slurm_gpuhealth.fleet.job import job_summary
 from slurm_gpuhealth.model.codec import encode
 from slurm_gpuhealth.model.errors import GpuHealthError
@@ -24,7 +24,6 @@ from slurm_gpuhealth.network.run import Progress
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.slurm.hostlist import fold
 
-_EXIT_STATUSES = {"pass": 0, "fail": 1, "inconclusive": 3}
 _INTERRUPTED = 130
 _STATUSES = {"fail": "fail", "inconclusive": "warn", "pass": "ok"}  # in the table's order
 _LINE_SECONDS = 60
@@ -94,7 +93,7 @@ def network_test(
             print_json(run._asdict())
         else:
             click.echo(f"{run.result}: {run.summary}")
-        click.get_current_context().exit(_EXIT_STATUSES[run.result])
+        click.get_current_context().exit(EXIT_STATUSES[run.result])
     if last:
         report = results.latest(context.state)
     else:
@@ -110,7 +109,7 @@ def network_test(
         print_json(encode(report))
     else:
         _print_report(report)
-    click.get_current_context().exit(_EXIT_STATUSES[report.result])
+    click.get_current_context().exit(EXIT_STATUSES[report.result])
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Optional
 
 import click
 
-from slurm_gpuhealth.cli.options import json_option, node_set, settings, since_option
+from slurm_gpuhealth.cli.options import json_option, nodes_option, settings, since_option
 from slurm_gpuhealth.cli.render import format_time, print_json, print_table, report_missing
 from slurm_gpuhealth.fleet.observed import CheckSummary, Summary, summarize
 from slurm_gpuhealth.model.codec import encode
@@ -15,9 +15,7 @@ from slurm_gpuhealth.slurm.hostlist import fold
 
 @click.command()
 @since_option("14d")
-@click.option(
-    "-w", "--nodes", metavar="NODESET", callback=node_set, help="Only these, as gpu[01-16]."
-)
+@nodes_option()
 @json_option
 def observed(since: float, nodes: Optional[Sequence[str]], as_json: bool) -> None:
     """Show what observe mode would have drained, stopped and requeued.

@@ -1,7 +1,7 @@
 """The `recover` command."""
 
 from collections.abc import Sequence
-from typing import Any, Optional
+from typing import Any, Optional, get_args
 
 import click
 
@@ -21,6 +21,7 @@ from slurm_gpuhealth.fleet.requests import about_drains
 from slurm_gpuhealth.model.clock import DAY
 from slurm_gpuhealth.model.finding import RepairAction, is_ours
 from slurm_gpuhealth.model.report import FleetNode
+from slurm_gpuhealth.model.request import Repair
 from slurm_gpuhealth.model.text import printable
 from slurm_gpuhealth.recovery.manual import Plan, make_plan, reported_plan, run_manually
 
@@ -34,7 +35,7 @@ _STATES = {"free": "in service", "resumed": "in service", "ours": "drained", "th
 @click.option(
     "--allow",
     "approved",
-    type=click.Choice(["power-cap", "reset", "reboot"]),
+    type=click.Choice(get_args(Repair)),
     multiple=True,
     help="Allow this repair this once, though the config does not.",
 )

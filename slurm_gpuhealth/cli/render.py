@@ -21,12 +21,10 @@ from slurm_gpuhealth.model.results import check_result, finding_result
 from slurm_gpuhealth.model.snapshot import Gpu
 from slurm_gpuhealth.model.text import pluralize, printable
 
+EXIT_STATUSES = {"fail": 1, "inconclusive": 3, "pass": 0}  # of a test; the gravest first
+
 _LINE_SECONDS = 60
-
-
 _MOST_NAMED = 20
-
-
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red", "stale": "magenta"}
 _GAP = "  "
 _LONGEST_WORD = 40  # a longer one, such as a node set, overflows its column

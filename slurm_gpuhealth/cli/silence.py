@@ -22,7 +22,7 @@ from slurm_gpuhealth.fleet.load import load_fleet
 from slurm_gpuhealth.fleet.requests import FleetSilence
 from slurm_gpuhealth.model.clock import DAY
 from slurm_gpuhealth.model.report import Fleet, FleetNode
-from slurm_gpuhealth.model.request import LONGEST_SECONDS, Request
+from slurm_gpuhealth.model.request import LONGEST_SECONDS, Kind, Request
 from slurm_gpuhealth.model.text import printable, shorten
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.node.membership import is_outside_slurm
@@ -85,7 +85,7 @@ def silence(
     if not lift:
         silences.require_known(check, settings(nodes[0]) if nodes else context.config)
     text = shorten(printable(why or ""), 200)
-    kind: Any = "unsilence" if lift else "silence"
+    kind: Kind = "unsilence" if lift else "silence"
     request = requests.new_request(kind, (), seconds, check=check, gpu=gpu, text=text)
     if nodes:
         _send(context.config, nodes, request, as_json)

@@ -11,6 +11,8 @@ from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.text import printable, shorten
 from slurm_gpuhealth.util.document import refuse_many_values
 
+GPU_NAMED = re.compile(r"\bGPU (\d{1,3})\b")  # in a message
+
 _ROOTS = ("DCGM GPU Diagnostic", "DCGM Diagnostic")
 _DCGM_KEY = re.compile(r'"DCGM|"Overall Result"|"iterations"')
 _OBJECT_START = re.compile(r'\{\s{0,200}"')

@@ -9,7 +9,7 @@ from slurm_gpuhealth.checks.external import DCGM
 from slurm_gpuhealth.checks.registry import CheckInput
 from slurm_gpuhealth.diag.dcgm_design import ByDesign, limits_by_design
 from slurm_gpuhealth.diag.dcgm_errors import Limit, Meaning, meaning_of
-from slurm_gpuhealth.diag.dcgm_parse import DcgmMessage, DcgmReport, DcgmResult
+from slurm_gpuhealth.diag.dcgm_parse import GPU_NAMED, DcgmMessage, DcgmReport, DcgmResult
 from slurm_gpuhealth.diag.result import DcgmDetails, DiagnosedTest, DiagResult, Problem, ProblemKind
 from slurm_gpuhealth.model.finding import REPAIR_ADVICE, Finding, RepairAction
 from slurm_gpuhealth.model.snapshot import Gpu, Snapshot
@@ -60,7 +60,6 @@ _BY_DESIGN: dict[Optional[Limit], str] = {
     "bridge": "on a card with no bridge",
 }
 _MAX_ERROR_CHARS = 4096
-_GPU_NAMED = re.compile(r"\bGPU (\d{1,3})\b")
 _MAX_DETAIL_CHARS = 400
 
 
@@ -218,7 +217,7 @@ def _affected_gpus(result: DcgmResult, message: DcgmMessage) -> Sequence[Optiona
     if result.gpu is not None and not result.software:
         return [result.gpu]
     # Before DCGM 4, a software check has one result, which names the last GPU at most.
-    return [int(gpu) for gpu in _GPU_NAMED.findall(message.text)] or [result.gpu]
+    return [int(gpu) for gpu in GPU_NAMED.findall(message.text)] or [result.gpu]
 
 
 def _indices(serials: Mapping[int, str], gpus: Sequence[Gpu]) -> dict[int, int]:

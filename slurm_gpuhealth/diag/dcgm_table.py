@@ -4,7 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Optional
 
-from slurm_gpuhealth.diag.dcgm_parse import DcgmMessage, DcgmReport, DcgmResult, name_of_test
+from slurm_gpuhealth.diag.dcgm_parse import (
+    GPU_NAMED,
+    DcgmMessage,
+    DcgmReport,
+    DcgmResult,
+    name_of_test,
+)
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.text import printable, shorten
 from slurm_gpuhealth.util.textfile import clean_text
@@ -18,7 +24,6 @@ _STATUS = r"(?P<status>Pass|Fail|Warn|Skip|Not Run)"
 _OF_TEST = re.compile(_STATUS + r"(?: - (?:All|GPUs?: (?P<gpus>[\d, ]+)))?")
 _OF_ENTITY = re.compile(r"(?P<entity>[A-Za-z]{1,12})(?P<gpus>\d{1,3}): " + _STATUS)
 _NOTE = re.compile(r"(?P<kind>Error|Warning|Info)(?:: (?:GPU(?P<gpu>\d{1,3})|\w{1,16}))?")
-_GPU_NAMED = re.compile(r"\bGPU (\d{1,3})\b")
 _RUNTIME_ERROR = re.compile(
     r"^[ >]{0,20}(Error: Unable to (?:complete|run) diagnostic.{0,400})", re.MULTILINE
 )
@@ -135,7 +140,7 @@ def _subjects(
     """Return the GPUs that a message is about. Before DCGM 4, only its own words tell."""
     if named is not None or test.software:
         return [named]
-    first = _GPU_NAMED.search(text)
+    first = GPU_NAMED.search(text)
     if first and test.statuses.get(int(first[1])) != "pass":
         return [int(first[1])]
     return [None] if None in test.statuses else unpassed or [None]

@@ -24,6 +24,13 @@ class CannotStore(GpuHealthError):
     """A step that cannot be stored is not taken: a crash would repeat it."""
 
 
+class ReadOnlyState(CannotStore):
+    """What an admin asked for cannot be stored."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(f"{context.state.directory} cannot be written; run this as root")
+
+
 def update_record(
     context: Context, known: DrainRecord, change: Callable[[DrainRecord], DrainRecord]
 ) -> DrainRecord:

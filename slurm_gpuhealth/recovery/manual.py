@@ -13,6 +13,7 @@ from slurm_gpuhealth.node import drain_rules
 from slurm_gpuhealth.node.collect import collect_and_check
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.node.drain import reconcile_drain
+from slurm_gpuhealth.node.drain_record import ReadOnlyState
 from slurm_gpuhealth.node.drain_rules import after_boot
 from slurm_gpuhealth.node.ownership import bare_reason, owner_of
 from slurm_gpuhealth.recovery.admin import approve
@@ -79,7 +80,7 @@ def run_manually(context: Context, approved: Sequence[RepairAction], report: Rep
             reconcile_drain(context, health.report.faults, health.snapshot, manual=True)
     record = context.state.drain_record()
     if record is None:
-        raise GpuHealthError(f"{context.state.directory} cannot be written; run this as root")
+        raise ReadOnlyState(context)
     approve(context, record, approved)
     context.state.set_flag(WAKE)
     if not work(context, report):

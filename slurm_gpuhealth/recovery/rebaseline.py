@@ -10,7 +10,7 @@ from slurm_gpuhealth.model.finding import Finding
 from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.node.collect import collect, run_node_checks, usable_baseline
 from slurm_gpuhealth.node.context import Context
-from slurm_gpuhealth.node.drain_record import CannotStore
+from slurm_gpuhealth.node.drain_record import ReadOnlyState
 from slurm_gpuhealth.recovery.admin import resume_node
 
 _OF_THE_LAYOUT = ("gpu-missing", "nvlink-down", "nvlink-peers", "pcie-width", "rdma-down")
@@ -38,7 +38,7 @@ def rebaseline(context: Context, dry_run: bool) -> Rebaselined:
         return Rebaselined(ended, after.faults, None)
     with context.state_lock() as locked:
         if not locked or not context.state.save_best_state(best):
-            raise CannotStore(f"{context.state.directory} cannot be written; run this as root")
+            raise ReadOnlyState(context)
     what = "; ".join(f"{finding.check}: {finding.message}" for finding in ended)
     message = f"{getpass.getuser()} accepted the node as it is" + (what and f" ({what})")
     context.record(context.event("action", "rebaseline", message))

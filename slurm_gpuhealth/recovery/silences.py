@@ -7,10 +7,11 @@ from slurm_gpuhealth.checks.catalogue import check_names
 from slurm_gpuhealth.checks.overrides import active_silences
 from slurm_gpuhealth.config.parse import unknown_name
 from slurm_gpuhealth.config.schema import Config
+from slurm_gpuhealth.model.clock import HOUR
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.state import Silence
 from slurm_gpuhealth.node.context import Context
-from slurm_gpuhealth.node.drain_record import CannotStore
+from slurm_gpuhealth.node.drain_record import ReadOnlyState
 from slurm_gpuhealth.recovery.announce import announce_once
 
 
@@ -27,7 +28,7 @@ def require_known(check: str, config: Config) -> None:
 
 def add(context: Context, new: Silence) -> None:
     _remove(context, lambda old: old[:2] == new[:2], new)
-    hours = (new.until - new.since) / 3600
+    hours = (new.until - new.since) / HOUR
     message = f"{new.check} silenced by {new.by} for {round(hours, 4):g} h: {new.why}"
     _announce(context, "silence", message, new)
     if context.state.has_drain_record():
@@ -62,5 +63,5 @@ def _remove(context: Context, goes: Callable[[Silence], bool], *new: Silence) ->
         before = context.state.persistent().silences
         after = (*(old for old in before if not goes(old)), *new)
         if after != before and not (locked and context.state.update_persistent(silences=after)):
-            raise CannotStore(f"{context.state.directory} cannot be written; run this as root")
+            raise ReadOnlyState(context)
     return [old for old in before if goes(old)]
