@@ -2,10 +2,11 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Optional
 
+from slurm_gpuhealth.fleet.groups import grouped
 from slurm_gpuhealth.fleet.load import SILENT
 from slurm_gpuhealth.fleet.significance import SIGNIFICANCE, binomial_tail
 from slurm_gpuhealth.model.clock import DAY, MINUTE
@@ -68,10 +69,10 @@ def incidents(fleet: Fleet, blocks: Blocks, since: float) -> list[Incident]:
         return []
     traits = _Traits(fleet, blocks)
     found = bursts(recent, all_hits, fleet, blocks)
-    for hits in _grouped(_outside(recent, found), lambda hit: hit.cause).values():
+    for hits in grouped(_outside(recent, found), lambda hit: hit.cause).values():
         found += traits.pattern_in(hits)
     found = [incident._replace(shared=traits.shared_by(incident)) for incident in found]
-    for hits in _grouped(_outside(recent, found), lambda hit: hit.node).values():
+    for hits in grouped(_outside(recent, found), lambda hit: hit.node).values():
         for run in _runs(hits):
             gpus = {hit.gpu for hit in run}
             if any(hit.cause != SILENT for hit in run):
@@ -99,7 +100,7 @@ def bursts(
             found.append(burst)
     counts = Counter(hit.cause for hit in all_hits)
     observed_seconds = max(fleet.time - all_hits[0].time, DAY) if all_hits else DAY
-    for cause, same_cause in _grouped(_outside(hits, found), lambda hit: hit.cause).items():
+    for cause, same_cause in grouped(_outside(hits, found), lambda hit: hit.cause).items():
         for run in _runs(same_cause):
             nodes = len({hit.node for hit in run})
             share = (run[-1].time - run[0].time + CLOSE_SECONDS) / observed_seconds
@@ -113,7 +114,7 @@ def _block_bursts(hits: Sequence[Hit], fleet_size: int, blocks: Blocks) -> Itera
     block_of = _block_of(blocks)
     times = [hit.time for hit in hits]
     inside = (hit for hit in hits if hit.node in block_of)
-    for block, own in _grouped(inside, lambda hit: block_of[hit.node]).items():
+    for block, own in grouped(inside, lambda hit: block_of[hit.node]).items():
         size = len(blocks[block])
         for run in _runs(own):
             nodes = len({hit.node for hit in run})
@@ -206,13 +207,6 @@ def _time(hit: Hit) -> float:
 
 def _block_of(blocks: Blocks) -> dict[str, str]:
     return {node: block for block, nodes in blocks.items() for node in nodes}
-
-
-def _grouped(hits: Iterable[Hit], key: Callable[[Hit], str]) -> dict[str, list[Hit]]:
-    groups = defaultdict(list)
-    for hit in hits:
-        groups[key(hit)].append(hit)
-    return groups
 
 
 def _outside(hits: Iterable[Hit], found: Iterable[Incident]) -> list[Hit]:

@@ -14,7 +14,6 @@ from slurm_gpuhealth.model.clock import DAY, HOUR, MINUTE, within
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.finding import DIAGNOSING, PREFIX, check_of, step_of, words_for
 from slurm_gpuhealth.model.report import (
-    FIRST_RELEASE,
     TABLES,
     Fleet,
     FleetNode,
@@ -235,7 +234,7 @@ def _gather(
 
 def _today(report: Report) -> Optional[tuple[Status, str, str]]:
     """Return the status, the check and words for what the node's last check found."""
-    if report.release == FIRST_RELEASE:
+    if report.is_of_first_release:
         words = report.reason.removeprefix(PREFIX)
         return None if report.status == "ok" else (report.status, report.cause, words)
     standing = report.standing

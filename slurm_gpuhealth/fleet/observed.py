@@ -14,7 +14,7 @@ from slurm_gpuhealth.model.clock import MINUTE, within
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.event import HANG, WOULD_DRAIN, WOULD_REQUEUE, WOULD_STOP, Event
 from slurm_gpuhealth.model.finding import check_of
-from slurm_gpuhealth.model.report import FIRST_RELEASE, Fleet, Report, Skipped
+from slurm_gpuhealth.model.report import Fleet, Report, Skipped
 from slurm_gpuhealth.model.text import shorten
 from slurm_gpuhealth.slurm.hostlist import fold, is_name
 from slurm_gpuhealth.state import fleet_history
@@ -75,13 +75,9 @@ def summarize(
     fresh = [report for report in reports.values() if within(report.time, fleet.time, limit)]
     # The first release does not name its mode, but only observe mode records a would-be drain.
     observing = [
-        each
-        for each in fresh
-        if each.observing or (_is_of_first_release(each) and would[each.node])
+        each for each in fresh if each.observing or (each.is_of_first_release and would[each.node])
     ]
-    enforcing = [
-        each.node for each in fresh if not each.observing and not _is_of_first_release(each)
-    ]
+    enforcing = [each.node for each in fresh if not each.observing and not each.is_of_first_release]
     known = {*enforcing, *(report.node for report in observing)}
     unknown = [node.name for node in fleet.nodes if node.name not in known]
     checks = _by_check(would, observing)
@@ -103,10 +99,6 @@ def summarize(
         _silence_config(config, checks, len(observing), everywhere),
         _enforce_config(config, quiet, observing, on_trial if enforcing else everywhere),
     )
-
-
-def _is_of_first_release(report: Report) -> bool:
-    return report.release == FIRST_RELEASE
 
 
 def _would(report: Report, history: Iterable[Event]) -> Iterator[Event]:
@@ -132,7 +124,7 @@ def _by_check(
     # A fault may have stood, or been latched, since before the time that was asked for.
     standing: dict[str, list[Report]] = defaultdict(list)
     for report in observing:
-        failing = _is_of_first_release(report) and report.status == "fail"
+        failing = report.is_of_first_release and report.status == "fail"
         for check in [report.cause] if failing else report.would_drain.split():
             standing[check].append(report)
     checks = (_summary_of(check, hits[check], standing[check]) for check in {*hits, *standing})

@@ -7,7 +7,7 @@ from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.fleet.load import load_reports
 from slurm_gpuhealth.fleet.requests import Addressed, with_requests
 from slurm_gpuhealth.model.finding import ReportFinding
-from slurm_gpuhealth.model.report import FIRST_RELEASE, Fleet, FleetNode, Report
+from slurm_gpuhealth.model.report import Fleet, FleetNode, Report
 from slurm_gpuhealth.model.request import Request
 from slurm_gpuhealth.node.drain_rules import hold_of
 from slurm_gpuhealth.state.requests import NOTES
@@ -58,7 +58,7 @@ def _rmas(node: FleetNode, notes: Sequence[Addressed]) -> list[Rma]:
 
 
 def _faults(report: Report) -> list[ReportFinding]:
-    if report.release != FIRST_RELEASE:
+    if not report.is_of_first_release:
         return [row for row in report.findings if row.severity == "fail"]
     last = next((fault for fault in reversed(report.faults) if fault.name == report.cause), None)
     serial = next((gpu.serial for gpu in report.gpus if last and gpu.uuid == last.uuid), None)

@@ -120,7 +120,7 @@ def obstacle(node: FleetNode, fleet: Fleet) -> str:
     """Return why the node would never take a request, or ""."""
     if node.report is None and node.slurm is None and fleet.has_slurm:
         return "Slurm has no such node"
-    if node.report and node.report.release == FIRST_RELEASE:
+    if node.report and node.report.is_of_first_release:
         return f"it runs gpuhealth {FIRST_RELEASE}, which takes no requests; run this on the node"
     return ""
 

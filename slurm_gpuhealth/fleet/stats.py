@@ -6,6 +6,7 @@ from typing import NamedTuple, Optional, TypeVar, Union
 
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.export.report_past import window_start
+from slurm_gpuhealth.fleet.groups import grouped
 from slurm_gpuhealth.fleet.load import in_time, load_fleet
 from slurm_gpuhealth.fleet.losses import Run, distinct_runs, hours_within, known_until, open_drain
 from slurm_gpuhealth.fleet.outages import NodePast, past_of_history, past_of_report
@@ -86,7 +87,7 @@ def fleet_stats(
     caveats += [f"{_folded(unseen)}: no report or history, so not counted"] if unseen else []
     ended = (run for run in distinct_runs(tally.runs) if since <= run.end < until)
     runs = sorted(ended, key=lambda run: run.end)
-    of_cause = _grouped(runs, lambda run: run.cause)
+    of_cause = grouped(runs, lambda run: run.cause)
     by_cause = {
         cause: _figures([tally.sums.get(cause, _Sums())], of_cause.get(cause, ()), tally.hours)
         for cause in sorted(tally.sums.keys() | of_cause.keys())
@@ -249,16 +250,9 @@ def _figures(sums: Sequence[_Sums], runs: Sequence[Run], hours: float) -> Figure
 def _jobs_lost(runs: Iterable[Run], key: Callable[[Run], K]) -> dict[K, JobsLost]:
     totals = {
         name: JobsLost(len(own), sum(run.gpu_hours for run in own))
-        for name, own in _grouped(runs, key).items()
+        for name, own in grouped(runs, key).items()
     }
     return dict(sorted(totals.items(), key=lambda item: -item[1].gpu_hours_lost))
-
-
-def _grouped(runs: Iterable[Run], key: Callable[[Run], K]) -> dict[K, list[Run]]:
-    groups: dict[K, list[Run]] = {}
-    for run in runs:
-        groups.setdefault(key(run), []).append(run)
-    return groups
 
 
 def _folded(names: Iterable[str]) -> str:

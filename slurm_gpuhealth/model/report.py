@@ -179,6 +179,10 @@ class Report(NamedTuple):
     answers: tuple[Answer, ...] = ()
 
     @property
+    def is_of_first_release(self) -> bool:
+        return self.release == FIRST_RELEASE
+
+    @property
     def has_bad_config(self) -> bool:
         return any(row.check == "bad-config" for row in self.findings)
 

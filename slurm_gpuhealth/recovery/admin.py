@@ -17,7 +17,7 @@ from slurm_gpuhealth.model.finding import (
     step_of,
     words_for,
 )
-from slurm_gpuhealth.model.report import FIRST_RELEASE, FleetNode
+from slurm_gpuhealth.model.report import FleetNode
 from slurm_gpuhealth.model.slurm import NodeState
 from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.model.text import printable, shorten
@@ -103,7 +103,7 @@ def _reported_fault(node: NodeState, reported: Optional[FleetNode]) -> str:
     if reported is None:
         return ""
     report = reported.report
-    if report and report.release == FIRST_RELEASE and report.status == "fail":
+    if report and report.is_of_first_release and report.status == "fail":
         return f"is still faulty ({report.reason.removeprefix(PREFIX)})"
     if faults := [row for row in (report.standing if report else ()) if row.severity == "fail"]:
         return f"is still faulty ({words_for(faults)})"
