@@ -77,7 +77,7 @@ def silence(
     context = node_context()
     if check is None:
         if nodes or of_fleet or is_outside_slurm(context):
-            fleet, found = _fleets_silences(context.config, nodes)
+            fleet, found = _fleet_silences(context.config, nodes)
             _show(found, as_json, report_missing(fleet))
         else:
             _show_own(context, as_json)
@@ -98,7 +98,7 @@ def silence(
 
 
 def _send(config: Config, nodes: Sequence[str], request: Request, as_json: bool) -> None:
-    fleet, before = _fleets_silences(config, nodes)
+    fleet, before = _fleet_silences(config, nodes)
     same = [entry for entry in before if entry.silence[:2] == (request.check, request.gpu)]
     silenced = {name for entry in same for name in entry.nodes}
     lifts = request.kind == "unsilence"
@@ -119,11 +119,11 @@ def _send(config: Config, nodes: Sequence[str], request: Request, as_json: bool)
         f"from its next check, {request.check} is {state}",
         excuse,
     )
-    after = _fleets_silences(config, nodes)[1] if as_json else ()
+    after = _fleet_silences(config, nodes)[1] if as_json else ()
     finish(results, as_json, silences=list(map(_document, after)))
 
 
-def _fleets_silences(
+def _fleet_silences(
     config: Config, nodes: Optional[Sequence[str]]
 ) -> tuple[Fleet, list[FleetSilence]]:
     requests.directory_of(config)

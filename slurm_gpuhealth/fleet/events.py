@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Optional
 
 from slurm_gpuhealth.config.schema import Config
-from slurm_gpuhealth.fleet.load import in_time, load_reports
+from slurm_gpuhealth.fleet.load import load_reports, read_in_time
 from slurm_gpuhealth.model.event import Event
 from slurm_gpuhealth.model.report import Fleet, Report, Skipped
 from slurm_gpuhealth.model.state import JobRecord
@@ -27,7 +27,8 @@ def events_of(
         found.sort(key=lambda pair: pair[1].time)
         del found[:-limit]
 
-    for each in in_time(config, fleet_history.read_all(config.paths.fleet or "", nodes), notes, 4):
+    histories = fleet_history.read_all(config.paths.fleet or "", nodes)
+    for each in read_in_time(config, histories, notes, 4):
         if isinstance(each, Skipped):
             skipped.append(each)
         else:

@@ -8,7 +8,7 @@ from typing import Optional
 
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.export.report_past import job_end, with_older_events
-from slurm_gpuhealth.fleet.load import in_time, join_node, load_reports
+from slurm_gpuhealth.fleet.load import join_node, load_reports, read_in_time
 from slurm_gpuhealth.model.event import Event
 from slurm_gpuhealth.model.report import Fleet, JobEnd, Report, Skipped
 from slurm_gpuhealth.model.slurm import Job, JobId, SlurmError, UnknownJob
@@ -112,7 +112,7 @@ class JobSearch:
         if self._live or not directory or self._notes:  # one wait for a dead mount is enough
             return
         found = fleet_history.read_all(directory, nodes or None, parts, text, keep)
-        for each in in_time(self._config, found, self._notes):
+        for each in read_in_time(self._config, found, self._notes):
             if isinstance(each, Skipped):
                 self._skipped.append(each)
             else:

@@ -59,7 +59,7 @@ def load_fleet(
             found = _gather(config, wanted, states, tables)
         elif config.paths.fleet:
             directory = config.paths.fleet
-            found = list(in_time(config, reports.read_all(directory, wanted, tables), notes))
+            found = list(read_in_time(config, reports.read_all(directory, wanted, tables), notes))
         else:
             found = []
             notes.append(
@@ -163,7 +163,7 @@ def join_node(
     return node("ok", "", "")
 
 
-def in_time(
+def read_in_time(
     config: Config, results: Iterator[T], notes: list[str], ahead: int = 250
 ) -> Iterator[T]:
     """Yield what is read from the fleet directory, until an error or a silence, which is noted.

@@ -9,7 +9,7 @@ from slurm_gpuhealth.checks.catalogue import check_names, draining_checks
 from slurm_gpuhealth.checks.overrides import family_of
 from slurm_gpuhealth.config.parse import unknown_name
 from slurm_gpuhealth.config.schema import Config
-from slurm_gpuhealth.fleet.load import in_time, load_reports
+from slurm_gpuhealth.fleet.load import load_reports, read_in_time
 from slurm_gpuhealth.model.clock import MINUTE, within
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.event import HANG, WOULD_DRAIN, WOULD_REQUEUE, WOULD_STOP, Event
@@ -59,7 +59,7 @@ def summarize(
     events: dict[str, list[Event]] = {}
     starts = []
     histories = fleet_history.read_all(config.paths.fleet, reports, ("faults", "jobs"), b'"would-')
-    for found in in_time(config, histories, notes):
+    for found in read_in_time(config, histories, notes):
         if isinstance(found, Skipped):
             skipped.append(found)
         else:

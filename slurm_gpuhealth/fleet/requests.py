@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Optional, Union
 
 from slurm_gpuhealth.checks.overrides import active_silences
 from slurm_gpuhealth.config.schema import Config
-from slurm_gpuhealth.fleet.load import in_time, load_fleet
+from slurm_gpuhealth.fleet.load import load_fleet, read_in_time
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.finding import PREFIX, check_of, is_ours, step_of
 from slurm_gpuhealth.model.report import FIRST_RELEASE, Fleet, FleetNode, Skipped
@@ -129,7 +129,7 @@ def with_requests(config: Config, fleet: Fleet, folder: str) -> tuple[Fleet, lis
     """Return the folder's requests that count, oldest first. The fleet then names the others."""
     directory, notes, skipped, found = config.paths.fleet, [*fleet.notes], [*fleet.skipped], []
     operators = functools.cache(lambda: Context(config).slurm.operators())
-    files = in_time(config, requests.read_all(directory, folder), notes) if directory else ()
+    files = read_in_time(config, requests.read_all(directory, folder), notes) if directory else ()
     for _, owned in files:
         try:
             each: Union[Request, Skipped] = trusted(owned, directory or "", operators)

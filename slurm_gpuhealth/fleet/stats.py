@@ -7,7 +7,7 @@ from typing import NamedTuple, Optional, TypeVar, Union
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.export.report_past import window_start
 from slurm_gpuhealth.fleet.groups import grouped
-from slurm_gpuhealth.fleet.load import in_time, load_fleet
+from slurm_gpuhealth.fleet.load import load_fleet, read_in_time
 from slurm_gpuhealth.fleet.losses import Run, distinct_runs, hours_within, known_until, open_drain
 from slurm_gpuhealth.fleet.outages import NodePast, past_of_history, past_of_report
 from slurm_gpuhealth.model.clock import HOUR
@@ -130,7 +130,7 @@ class _Reader:
 
     def members(self, nodes: Optional[Sequence[str]]) -> Iterator[_Member]:
         left = {node.name: node for node in self.fleet.nodes if node.report}
-        for found in in_time(self._config, self._histories(nodes), self.notes):
+        for found in read_in_time(self._config, self._histories(nodes), self.notes):
             if isinstance(found, Skipped):
                 self.skipped.append(found)
             else:
@@ -163,7 +163,7 @@ class _Reader:
         found: Iterable[object] = (node.report for node in nodes.values())
         if nodes and not self._has_tables:
             again = reports.read_all(self._config.paths.fleet or "", nodes, _REPORT_TABLES)
-            found = in_time(self._config, again, self.notes)
+            found = read_in_time(self._config, again, self.notes)
         for each in found:
             if isinstance(each, Skipped):
                 self.skipped.append(each)

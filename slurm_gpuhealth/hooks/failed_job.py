@@ -116,14 +116,14 @@ def handle_failed_job(
     )
     done = [tested]
     # An owner who has read of the fault hears again only of a requeue.
-    told = (
+    notified = (
         watched
         and watched.fault
         and (not verdict.proven or (job and job.state in job_rules.ENDED_BY_OTHERS))
     )
     if job and job_rules.was_requeued_running(verdict, watched, hook_job, job):
         done.append(finish_requeue(context, hook_job, job, job_record.started_at))
-    elif (verdict.proven or verdict.drain) and not told:
+    elif (verdict.proven or verdict.drain) and not notified:
         checks = job_rules.checks_behind(verdict, job_record.events, node_faults)
         done.append(requeue_and_notify(context, hook_job, job, verdict, gpu, checks))
     if tested and here and not verdict.drain:

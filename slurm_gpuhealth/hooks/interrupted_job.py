@@ -36,9 +36,9 @@ def on_fault(
     """Act on a new or graver fault under the job, or make up a requeue. Raises SlurmError."""
     watched = context.state.watched(record) or Watched(record.started_at)
     policy = context.config.policy
-    notice, told = fault_under(record, faults, snapshot, policy), watched.fault
-    is_news = notice and (told is None or gravity(notice, policy) > gravity(told, policy))
-    job = _running(context, record) if is_news or (told and told.requeue) else None
+    notice, earlier = fault_under(record, faults, snapshot, policy), watched.fault
+    is_news = notice and (earlier is None or gravity(notice, policy) > gravity(earlier, policy))
+    job = _running(context, record) if is_news or (earlier and earlier.requeue) else None
     if job and notice and is_news:
         wanted = notice.fatal and context.config.watch.on_fault == "requeue"
         obstacle = _obstacle(context, job) if wanted else None
@@ -85,11 +85,11 @@ def _on_hang(context: Context, job: Job, watched: Watched, hang: Hang) -> None:
     obstacle = _obstacle(context, job) if wanted else None
     category: Category = "collective_timeout" if hang.collective else "unknown"
     verdict = Verdict(category, cause=f"it {hang.cause}", advice=_HANG_ADVICE)
-    told, notice = watched.hang, Notice(verdict, requeue=wanted and not obstacle)
+    earlier, notice = watched.hang, Notice(verdict, requeue=wanted and not obstacle)
     watched = watched._replace(hang=notice, given_up=bool(obstacle))
     if not context.state.save_watched(job.id, watched):
         return
-    if told is None or notice.requeue > told.requeue:
+    if earlier is None or notice.requeue > earlier.requeue:
         message = f"job {job.id} {hang.cause}{_outcome(context, notice, obstacle)}"
         event = context.event("action", "job-hang", message, job=job.id, uid=job.uid)
         context.record_and_notify(event, _is_observed(context, notice))

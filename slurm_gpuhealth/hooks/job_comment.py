@@ -11,7 +11,7 @@ from typing import Optional
 
 from slurm_gpuhealth.fleet.culprit import Run, runs_of
 from slurm_gpuhealth.fleet.job_text import headline
-from slurm_gpuhealth.fleet.load import in_time, join_node
+from slurm_gpuhealth.fleet.load import join_node, read_in_time
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.job import HookJob
 from slurm_gpuhealth.model.report import Fleet, Report
@@ -94,7 +94,7 @@ def _reports(context: Context, directory: str, nodes: Collection[str]) -> dict[s
     """Return these nodes' reports, or all if there are none."""
     notes: list[str] = []
     found = reports.read_all(directory, nodes or None, ("faults", "jobs", "open_jobs"))
-    read = [each for each in in_time(context.config, found, notes) if isinstance(each, Report)]
+    read = [each for each in read_in_time(context.config, found, notes) if isinstance(each, Report)]
     if notes:
         raise GpuHealthError(f"a job gets no AdminComment: {notes[0]}")
     return {report.node: report for report in read}

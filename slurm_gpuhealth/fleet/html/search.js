@@ -45,7 +45,7 @@ function fold(list) {
   }).join(",");
 }
 
-// The most telling first.
+// The most important first.
 function linesOf(place) {
   const node = describe(place);
   return [
