@@ -10,8 +10,9 @@ import click
 from slurm_gpuhealth.checks.overrides import Overrides
 from slurm_gpuhealth.classify.run import ExitInfo, finding_to_drain, parse_exit_code
 from slurm_gpuhealth.cli.options import json_option, node_context
+from slurm_gpuhealth.cli.progress import spinner
 from slurm_gpuhealth.cli.remote import require_node
-from slurm_gpuhealth.cli.render import print_json, print_table, spinner
+from slurm_gpuhealth.cli.render import print_json, print_table
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.results import classify_result
 from slurm_gpuhealth.model.text import name_ranks

@@ -8,6 +8,7 @@ import click
 from rich.console import Console
 
 from slurm_gpuhealth.cli.options import json_option, node_context
+from slurm_gpuhealth.cli.progress import ticking
 from slurm_gpuhealth.cli.remote import over_ssh
 from slurm_gpuhealth.cli.render import (
     EXIT_STATUSES,
@@ -17,7 +18,6 @@ from slurm_gpuhealth.cli.render import (
     print_json,
     print_table,
     status_text,
-    ticking,
 )
 from slurm_gpuhealth.diag.dcgm import diagnose_file, diagnose_manually
 from slurm_gpuhealth.diag.result import DiagResult

@@ -9,8 +9,9 @@ from typing import Optional
 import click
 
 from slurm_gpuhealth.cli.options import json_option, node_context, nodes_option
+from slurm_gpuhealth.cli.progress import ticking
 from slurm_gpuhealth.cli.remote import ask_nodes, over_ssh, require_node
-from slurm_gpuhealth.cli.render import print_json, ticking
+from slurm_gpuhealth.cli.render import print_json
 from slurm_gpuhealth.cli.requests import Result, finish
 from slurm_gpuhealth.export.bundle import BundleOptions, make_bundle
 from slurm_gpuhealth.export.metrics import metrics_text

@@ -1,4 +1,4 @@
-"""Print what the commands share: tables, JSON, a node's health, and progress."""
+"""Print what the commands share: tables, JSON and a node's health."""
 
 import csv
 import json
@@ -6,8 +6,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import zip_longest
 from typing import Any, NamedTuple, Optional, Protocol, Union
@@ -23,7 +22,6 @@ from slurm_gpuhealth.model.text import pluralize, printable
 
 EXIT_STATUSES = {"fail": 1, "inconclusive": 3, "pass": 0}  # of a test; the gravest first
 
-_LINE_SECONDS = 60
 _MOST_NAMED = 20
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red", "stale": "magenta"}
 _GAP = "  "
@@ -174,40 +172,6 @@ def finding_documents(findings: Sequence[AnyFinding]) -> list[dict[str, Any]]:
 
 def status_text(status: str) -> Styled:
     return Styled(status, status)
-
-
-@contextmanager
-def ticking(what: str) -> Iterator[Callable[[float], None]]:
-    """Show progress on standard error: a spinner on a terminal, elsewhere a line each minute.
-
-    Yield a function to call with the seconds so far.
-    """
-    if sys.stderr.isatty():
-        with spinner(what):
-            yield lambda seconds: None
-        return
-    minutes = 0
-
-    def tick(seconds: float) -> None:
-        nonlocal minutes
-        if seconds // _LINE_SECONDS > minutes:
-            minutes += 1
-            click.echo(f"{what}: {minutes} min so far", err=True)
-
-    click.echo(what, err=True)
-    yield tick
-
-
-@contextmanager
-def spinner(what: str, count_bytes: bool = False) -> Iterator[Callable[[int], None]]:
-    """Show a spinner with the time or the bytes so far. Yield a function that adds bytes."""
-    from rich import console, progress  # slow to import, and only for a terminal
-
-    amount = progress.DownloadColumn() if count_bytes else progress.TimeElapsedColumn()
-    columns = (progress.SpinnerColumn(), progress.TextColumn(what, markup=False), amount)
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda size: bar.advance(task, size)
 
 
 def _as_text(value: object) -> object:
