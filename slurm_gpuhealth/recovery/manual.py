@@ -5,8 +5,7 @@ from typing import NamedTuple, Optional
 
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.finding import AnyFinding, RepairAction, check_of
-from slurm_gpuhealth.model.report import PlanStep
-from slurm_gpuhealth.model.report import Report as NodeReport
+from slurm_gpuhealth.model.report import PlanStep, Report
 from slurm_gpuhealth.model.request import Request
 from slurm_gpuhealth.model.slurm import NodeState
 from slurm_gpuhealth.node import drain_rules
@@ -18,7 +17,7 @@ from slurm_gpuhealth.node.drain_rules import after_boot
 from slurm_gpuhealth.node.ownership import bare_reason, owner_of
 from slurm_gpuhealth.recovery.admin import approve
 from slurm_gpuhealth.recovery.plan import Facts, preview_plan, words_of
-from slurm_gpuhealth.recovery.worker import Report, facts_of, work
+from slurm_gpuhealth.recovery.worker import ShowProgress, facts_of, work
 from slurm_gpuhealth.state.files import WAKE
 
 _OBSERVING = 'policy.mode is "observe", in which nothing is changed'
@@ -56,7 +55,7 @@ def make_plan(context: Context, approved: Sequence[RepairAction] = ()) -> Plan:
     return Plan(node, owner, record.opened_at, record.findings, tried, record.hold, bundle, steps)
 
 
-def reported_plan(node: NodeState, report: Optional[NodeReport]) -> Plan:
+def reported_plan(node: NodeState, report: Optional[Report]) -> Plan:
     """Return another node's plan, as its report gives it."""
     owner = owner_of(node, None)
     if owner != "ours" or report is None:
@@ -67,7 +66,7 @@ def reported_plan(node: NodeState, report: Optional[NodeReport]) -> Plan:
     return Plan(node, owner, since, faults, tried, hold, bundle, report.plan)
 
 
-def run_manually(context: Context, approved: Sequence[RepairAction], report: Report) -> None:
+def run_manually(context: Context, approved: Sequence[RepairAction], report: ShowProgress) -> None:
     """Run the recovery steps, until nothing more can be done now."""
     if context.config.observing:
         raise GpuHealthError(_OBSERVING)

@@ -50,7 +50,7 @@ from slurm_gpuhealth.state.files import PLAN, WAKE
 from slurm_gpuhealth.util import log
 from slurm_gpuhealth.util.child import Stopped
 
-Report = Callable[[str], None]
+ShowProgress = Callable[[str], None]
 
 _FIRST_POLL_SECONDS, _SOON_POLL_SECONDS, _LAST_POLL_SECONDS = 0.5, 5, MINUTE
 _SILENT_SLURM_SECONDS = 10 * MINUTE  # after which the next hook starts a new worker
@@ -58,7 +58,7 @@ _LONG_WAIT_SECONDS = 6 * HOUR  # after which people are told, whatever the wait 
 _WAIT = Step("wait", "wait for Slurm to answer")
 
 
-def work(context: Context, report: Report = log.info) -> bool:
+def work(context: Context, report: ShowProgress = log.info) -> bool:
     """Recover until nothing more can be done now. Return False if a worker is already running."""
     while not context.config.observing:
         with context.state.lock("worker", 0.5) as held:
@@ -74,7 +74,7 @@ def work(context: Context, report: Report = log.info) -> bool:
     return True
 
 
-def run_plan(context: Context, report: Report) -> None:
+def run_plan(context: Context, report: ShowProgress) -> None:
     pause, answered, reported = _FIRST_POLL_SECONDS, context.clock.monotonic(), ""
 
     def announce(step: Step) -> None:
