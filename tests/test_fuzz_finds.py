@@ -21,6 +21,7 @@ EDITS = [
     ("fleet-history", '"array_id": 6', '"array_id": "x"'),
     ("fleet-history", '"uid": 1000', '"uid": -1'),
     ("fleet-history", '"job": 7', f'"job": {1 << 64}'),
+    ("accept", '"checks"', '"x"'),
     ("fleet-state", '"tried": []', '"tried": 1'),
     ("fleet-state", '"findings": [', '"findings": 1, "x": ['),
 ]
@@ -31,6 +32,11 @@ def test_a_sample_with_one_bad_value_is_read_or_refused(parser, value, other):
     (seed,) = PARSERS[parser].seeds
     assert value in seed
     assert survives(parser, seed.replace(value, other).encode()) in ("read", "refused")
+
+
+def test_figures_without_their_stage_are_no_result_of_a_node():
+    (seed,) = PARSERS["accept"].seeds
+    assert survives("accept", seed.replace('"loopback"', '"x"').encode()) == "refused"
 
 
 @pytest.mark.parametrize(("parser", "data"), FINDS)

@@ -7,7 +7,7 @@ from typing import Optional
 from slurm_gpuhealth.config.load import FILE_VARIABLE
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.codec import decode, encode
-from slurm_gpuhealth.network.accept.model import NodeRun, Request
+from slurm_gpuhealth.network.accept.model import BURN_IN, CHECKS, LOOPBACK, NodeRun, Request
 from slurm_gpuhealth.util.command import module_command
 
 _MARK = "gpuhealth-accept-v1 "
@@ -35,7 +35,10 @@ def parse_output(output: str) -> Optional[NodeRun]:
     """Return the last whole NodeRun in a job's output."""
     for line in reversed(output.splitlines()):
         try:
-            return decode(NodeRun, json.loads(line.partition(_MARK)[2]))
+            run = decode(NodeRun, json.loads(line.partition(_MARK)[2]))
         except (ValueError, RecursionError):
             continue
+        figures = {CHECKS: True, BURN_IN: run.burn_in.gpus, LOOPBACK: run.loopback_gbps}
+        if all(stage in run.stages for stage, given in figures.items() if given):
+            return run
     return None
