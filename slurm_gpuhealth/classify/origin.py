@@ -3,12 +3,12 @@
 import re
 from typing import Optional
 
-_HOST = rb"([A-Za-z0-9][A-Za-z0-9.-]{0,252})"
+HOST = rb"([A-Za-z0-9][A-Za-z0-9.-]{0,252})"
 _HOST_NAME = re.compile(r"(?!\d+$)(?:[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?(?:\.|$))+")
 
 
 def _patterns(*sources: bytes) -> list[re.Pattern[bytes]]:
-    return [re.compile(source.replace(b"HOST", _HOST)) for source in sources]
+    return [re.compile(source.replace(b"HOST", HOST)) for source in sources]
 
 
 # In each list the first that fits counts. A peer's rank or address is never taken.
@@ -43,10 +43,10 @@ _GPUS = _patterns(
     rb"\b(?:cuda:|on device |local_rank: )(\d{1,2})\b",
 )
 _TORCHRUN_FAILURE = re.compile(
-    rb"host {2,8}: " + _HOST + rb" *\n[^\n]{0,80}?rank {2,8}: (\d{1,7}) \(local_rank"
+    rb"host {2,8}: " + HOST + rb" *\n[^\n]{0,80}?rank {2,8}: (\d{1,7}) \(local_rank"
 )
 _SRUN_LABEL = re.compile(rb" {0,6}(\d{1,7}): ")
-_SRUN_TASKS = re.compile(rb"srun: error: " + _HOST + rb": tasks? ([\d,-]{1,400}): (\w+)")
+_SRUN_TASKS = re.compile(rb"srun: error: " + HOST + rb": tasks? ([\d,-]{1,400}): (\w+)")
 _TASK_RANGE = re.compile(rb"(\d{1,7})(?:-(\d{1,7}))?")
 _LAUNCHERS = (b"local_rank", b"launch.py:")  # torchrun's and DeepSpeed's reports of a death
 _MAX_PLACES = 100_000

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Optional
 
 from slurm_gpuhealth.model.clock import MINUTE
+from slurm_gpuhealth.model.finding import NO_CAUSE
 from slurm_gpuhealth.model.report import Entry, Fleet, FleetNode, JobEnd
 
 # "fault": the node's own evidence. "silence": it stopped reporting or rebooted under the job.
@@ -24,7 +25,6 @@ HARDWARE = (
     "network",
 )
 _JOBS_OWN = ("application", "out_of_memory")
-_VAGUE = ("none", "unknown", "collective_timeout")
 
 
 class NodeOutcome(NamedTuple):
@@ -219,4 +219,4 @@ def _first(
 
 
 def _specificity(category: str) -> int:
-    return _VAGUE.index(category) if category in _VAGUE else len(_VAGUE)
+    return NO_CAUSE.index(category) if category in NO_CAUSE else len(NO_CAUSE)

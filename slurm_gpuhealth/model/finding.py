@@ -22,7 +22,7 @@ Category = Literal[
     "unknown",
     "none",
 ]
-
+NO_CAUSE = ("none", "unknown", "collective_timeout")  # the categories that name none
 
 Severity = Literal["warn", "fail"]
 

@@ -33,7 +33,7 @@ _ANNOUNCED = re.compile(r"^(?: *\d+: )?gpuhealth-started (\d+) (\S+)\n", re.M)
 # Inside a job or a hook, these would make srun's job a step, or change what it asks for.
 _INHERITED = ("SLURM", "SRUN_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class JobSpec(NamedTuple):
@@ -125,7 +125,7 @@ def interruptible() -> Iterator[None]:
         raise KeyboardInterrupt
 
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    caught = [number for number in _SIGNALS if number != signal.SIGHUP or not under_nohup]
+    caught = [number for number in STOP_SIGNALS if number != signal.SIGHUP or not under_nohup]
     before = {number: signal.getsignal(number) for number in caught}
     for number in before:
         signal.signal(number, interrupt)

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
-_HOST = rb"([A-Za-z0-9][A-Za-z0-9.-]{0,252})"
+from slurm_gpuhealth.classify.origin import HOST
+
 _TORCHRUN = re.compile(
-    rb"host {2,8}: " + _HOST + rb" *\r?\n[^\n]{0,80}?rank {2,8}: (\d{1,7}) \(local_rank: (\d{1,2})"
+    rb"host {2,8}: " + HOST + rb" *\r?\n[^\n]{0,80}?rank {2,8}: (\d{1,7}) \(local_rank: (\d{1,2})"
 )
 _NCCL = re.compile(
-    rb"(?<![\w.-])" + _HOST + rb":\d{1,9}:\d{1,9} \[\d{1,2}\] NCCL INFO "
+    rb"(?<![\w.-])" + HOST + rb":\d{1,9}:\d{1,9} \[\d{1,2}\] NCCL INFO "
     rb"(?:\[Rank \d{1,7}\] )?(?:\w{1,40} )?"
     rb"comm \w{1,20} rank (\d{1,7}) nranks (\d{1,7}) cudaDev (\d{1,2}) "
 )

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator
 from slurm_gpuhealth.classify.flight_recorder.parse import Call
 from slurm_gpuhealth.classify.flight_recorder.run import Run
 from slurm_gpuhealth.classify.flight_recorder.waits import Hang, Kind
-from slurm_gpuhealth.model.finding import Category
+from slurm_gpuhealth.model.finding import NO_CAUSE, Category
 from slurm_gpuhealth.model.text import name_ranks, printable, shorten
 from slurm_gpuhealth.model.verdict import Verdict
 
 _MAX_WAITS = 3
 _MAX_FILES = 8
-_OPEN = ("none", "unknown", "collective_timeout")  # verdicts that the dumps can improve on
 _SAME_CALLS = "Make every rank run the same collectives, in one order and with the same shapes."
 _MEANINGS: dict[Kind, tuple[Category, str, str]] = {
     "stall": (
@@ -48,10 +47,10 @@ _MEANINGS: dict[Kind, tuple[Category, str, str]] = {
 def with_hang(verdict: Verdict, run: Run, hang: Hang) -> Verdict:
     """Add the dumps' findings. They never change `drain`, nor a cause that the logs show."""
     culprits = tuple(sorted(hang.culprits))
-    lines = [*_findings(hang, run), *_unusable(run)]
+    lines = [*_findings(hang), *_unusable(run)]
     evidence = (*verdict.evidence, *(shorten(printable(line), 300) for line in lines))
     verdict = verdict._replace(culprit_ranks=culprits, evidence=evidence)
-    if hang.kind == "none" or verdict.category not in _OPEN or verdict.drain or verdict.suspect:
+    if hang.kind == "none" or verdict.category not in NO_CAUSE or verdict.drain or verdict.suspect:
         return verdict
     category, cause, advice = _MEANINGS[hang.kind]
     return verdict._replace(
@@ -65,7 +64,7 @@ def with_hang(verdict: Verdict, run: Run, hang: Hang) -> Verdict:
     )
 
 
-def _findings(hang: Hang, run: Run) -> Iterator[str]:
+def _findings(hang: Hang) -> Iterator[str]:
     for call, ranks in list(hang.unlike.items())[:_MAX_WAITS]:
         tensor = f", on {call.tensor}" if call.tensor else ""
         yield f"{name_ranks(ranks)} called {_name_call(call)}{tensor}"

@@ -35,7 +35,6 @@ from slurm_gpuhealth.util import command
 
 _PREFIX = f"{TEST_JOB_PREFIX}accept-"
 _LAST_MINUTES = 30  # of the reservation, which are for the job that puts the drains back
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FOR_EVERY_JOB = ("--account=", "--qos=", "--wckey=")  # of network.srun_options
 
 
@@ -128,7 +127,7 @@ def hold_nodes(
             _submit_put_back(config, hold, seconds)
         yield hold
     finally:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # Ctrl-C waits for this
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Ctrl-C waits for this
         try:
             hold.put_back()
             if hold.drains:
