@@ -287,7 +287,7 @@ def test_the_role_on_a_compute_node(node):
     assert "pcie-width" in node.prolog(0, job=1)
     assert node.slurm_state() == "idle none"
 
-    assert "Did you mean" in play(node, "compute", 2, gpuhealth_config={"policy": {"requeu": True}})
+    assert "did you mean" in play(node, "compute", 2, gpuhealth_config={"policy": {"requeu": True}})
     assert settings(node) == shown
     play(node, "compute", **given, gpuhealth_mode="enforce", gpuhealth_units=[])
     assert node.unit(AGENT, "ActiveState") == "inactive" and not node.path(file).exists()

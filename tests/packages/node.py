@@ -9,14 +9,14 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.support.machine import Machine, standin_library, wait_for
+from tests.support.machine import Machine, wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
 SLURM_CONF = "/etc/slurm/slurm.conf"
 _BASE_CONF = """\
 ClusterName=test
 SlurmctldHost=n1
-SlurmUser=root
+SlurmUser=slurm
 StateSaveLocation=/var/lib/slurm/slurmctld
 SlurmdSpoolDir=/var/lib/slurm/slurmd
 SlurmctldPidFile=/run/slurmctld.pid
@@ -35,7 +35,6 @@ class Node:
     def __init__(self, pid, shared):
         self._pid, self.shared = pid, shared
         self.gpus = Machine(shared / "n1")
-        self.driver = Path(shutil.copytree(standin_library(), shared / "driver"))
 
     def path(self, name):
         """Return where a file of the node is seen from here. Absolute links lead astray."""
@@ -61,7 +60,9 @@ class Node:
 
     def use_stand_in_gpus(self):
         """Make the stand-in the node's driver, for processes that get no environment too."""
-        self.run(f"echo {self.driver} >/etc/ld.so.conf.d/driver.conf; ldconfig")
+        source = shutil.copy(ROOT / "tests/support/nvml_standin.c", self.shared)
+        name = "libnvidia-ml.so.1"  # built here, since this libc may be older than the host's
+        self.run(f"cc -shared -fPIC -Wl,-soname,{name} -o /usr/lib/{name} {source}; ldconfig")
         self.run(f"systemctl set-environment STANDIN_NVML={self.gpus.nvml_file}")
 
     def prolog(self, status, job):

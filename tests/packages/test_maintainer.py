@@ -9,6 +9,7 @@ import time
 import pytest
 
 from slurm_gpuhealth.setup import maintainer
+from slurm_gpuhealth.setup.install import installed_environment
 from slurm_gpuhealth.state.files import State
 
 
@@ -105,3 +106,9 @@ def test_the_metrics_of_a_check_under_way_go_too(machine, prefix, tmp_path, monk
         (tmp_path / "gpuhealth.prom").touch()
     removal.join()
     assert not (tmp_path / "gpuhealth.prom").exists()
+
+
+def test_a_first_install_takes_nothing_from_the_shell(machine, tmp_path):
+    assert "Slurm is unchanged" in run("configure", tmp_path / "opt", **machine.env)
+    assert installed_environment(str(tmp_path / "opt")) == {}
+    assert (tmp_path / "opt/prolog/gpuhealth").exists()
