@@ -1,7 +1,7 @@
 """Run a trace of node faults through the rules for repeat offenders, probation and the breaker.
 
-The trace is InfiniteHBD-Trace's fault_trace.json, or one of its form. docs/defaults.md has the
-method and what follows from the figures.
+The trace is InfiniteHBD-Trace's fault_trace.json, or one of its form. docs/performance.md has
+the method and what follows from the figures.
 """
 
 import argparse

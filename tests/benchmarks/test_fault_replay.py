@@ -80,7 +80,8 @@ def test_a_bad_trace_is_one_line(tmp_path, text):
 @needs_data
 def test_the_docs_tables_are_what_the_script_prints(pytestconfig):
     printed = run(DATA / "faults/fault_trace.json").stdout.splitlines()
-    page = (pytestconfig.rootpath / "docs/defaults.md").read_text().splitlines()
+    text = (pytestconfig.rootpath / "docs/performance.md").read_text()
+    page = text.partition("## The defaults for recovery")[2].splitlines()
     rows = [line for line in page if line.startswith("| ") and line[2].isdigit()]
     assert rows
     assert [row for row in rows if row not in printed] == []
