@@ -2,17 +2,19 @@
 
 import json
 import re
+import shlex
 import subprocess
 import tarfile
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from slurm_gpuhealth.checks.catalogue import check_names
 from slurm_gpuhealth.checks.rates import RATE_CHECKS
 from slurm_gpuhealth.checks.registry import REGISTRY
 from slurm_gpuhealth.classify.run import load_signatures
-from slurm_gpuhealth.cli.main import COMMANDS
+from slurm_gpuhealth.cli.main import COMMANDS, gpuhealth
 from slurm_gpuhealth.collectors.saved import read_snapshot
 from slurm_gpuhealth.config.parse import SECTIONS
 from slurm_gpuhealth.config.schema import Config
@@ -37,9 +39,9 @@ HOW_TOS = ("roll-out", "morning-after", "maintenance", "rma", "accept", "job-fai
 HERE = {
     "/etc/slurm/": "",
     "'gpu[001-008]' 'gpu[009-256]'": "n1 n2",
-    **dict.fromkeys(("'gpu[001-256]'", "'gpu[001-008]'", "'gpu[233-236]'"), "'n[1-2]'"),
+    **dict.fromkeys(("'gpu[001-008]'", "'gpu[233-236]'"), "'n[1-2]'"),
     **dict.fromkeys(("gpu017", "'gpu[233,235-236]'"), "n1"),
-    **dict.fromkeys(("gpu002", "gpu018"), "n2"),
+    **dict.fromkeys(("gpu002", "gpu018", "'gpu[001-256]'"), "n2"),
     "--blocks 4 --user alice": "--blocks 1 --user root",
     "gpuhealth install": "gpuhealth install --prefix opt",
     "gpuhealth stress": "gpuhealth stress --seconds 0.2",
@@ -59,15 +61,10 @@ def commands(text):
     return [match[1] for match in found if match]
 
 
-def run_line(line, machine, path, **env):
+def adapted(line):
     for there, here in HERE.items():
         line = line.replace(there, here)
-    env = {**machine.env, "PATH": f"{BIN}:{path}", **env}
-    done = subprocess.run(
-        line, shell=True, cwd=machine.root, env=env, capture_output=True, text=True
-    )
-    assert "Traceback" not in done.stderr, done
-    return done
+    return line
 
 
 def reference_pages():
@@ -87,20 +84,20 @@ def test_the_commands_run(site, page):
     if page == "checks.md":
         TorchGpus(node)
     if page == "fleet.md":
-        for each in site.machines:
-            each.configure(paths={"fleet": node.root / "fleet"})
-        site.n2.hook("periodic")
-    node.configure(fleet={"blocks": {"b1": "n1", "b2": "n2"}})
-    node.hook("periodic")
+        node.configure(paths={"fleet": node.root / "fleet"}, fleet={"blocks": {"b1": "n1"}})
+    if page in ("fleet.md", "thermal.md"):
+        node.hook("periodic")
     result = subprocess.check_output([dcgmi.path, "diag", "-r", "2", "-j"], text=True)
     for name, text in {"ticket.txt": text_dump(2), "result.json": result}.items():
         (node.root / name).write_text(text)
+    env = {**node.env, "PATH": f"{BIN}:{site.cluster.env['PATH']}"}
     for line in commands(PAGES[page]):
-        done = run_line(line, node, site.cluster.env["PATH"])
-        # The test cluster's hooks are not wired as doctor would have them.
-        assert done.returncode in ((0, 1) if line.split()[1] in ("doctor", "stress") else (0,)), (
-            done
+        done = subprocess.run(
+            adapted(line), shell=True, cwd=node.root, env=env, capture_output=True, text=True
         )
+        # The test cluster's hooks are not wired as doctor would have them.
+        allowed = (0, 1) if line.split()[1] in ("doctor", "stress") else (0,)
+        assert done.returncode in allowed and "Traceback" not in done.stderr, (line, done)
 
 
 class Reader:
@@ -118,9 +115,10 @@ class Reader:
             node.dcgmi = FakeDcgmi(node.root, node.gpus)
         if not self.configs:
             self.configure(paths={"fleet": self.fleet})
-        with monkeypatch.context() as patch:
-            stand_in_ssh(root / "bin", patch, *site.machines)
-        self.path = f"{root / 'bin'}:{site.cluster.env['PATH']}"
+        stand_in_ssh(root / "bin", monkeypatch, *site.machines)
+        monkeypatch.setenv("PATH", f"{root / 'bin'}:{site.cluster.env['PATH']}")
+        monkeypatch.setattr("sys.argv", [str(BIN / "gpuhealth")])  # which ssh runs on a node
+        monkeypatch.chdir(self.login.root)
 
     def configure(self, **sections):
         for machine in (self.login, *self.site.machines):
@@ -132,10 +130,14 @@ class Reader:
 
     def types(self, command, status=0):
         """Run the page's next command, which must be this one, and return its output."""
-        line = self.commands.pop(0).replace("4242", str(self.job))
+        line = adapted(self.commands.pop(0)).replace("4242", str(self.job)).replace("~/", "")
         assert line.split()[1] == command
-        done = run_line(line, self.login, self.path, HOME=str(self.login.root))
-        assert done.returncode == status, done.stdout + done.stderr
+        return self.run(*shlex.split(line)[1:], status=status)
+
+    def run(self, *words, status=0):
+        """Run it in this process, which spares each command its imports."""
+        done = CliRunner().invoke(gpuhealth, words, env=self.login.env, catch_exceptions=False)
+        assert done.exit_code == status, done.output
         return done.stdout
 
     def waits(self, *nodes):
@@ -166,7 +168,7 @@ def test_a_roll_out_drains_only_what_is_enforced(reader, site):
     assert reader.waits() == ("", "")
     assert 'mode = "observe"' in reader.types("config")
     # The test cluster's hooks are not wired as doctor would have them.
-    assert {"n1:", "n2:"} <= set(reader.types("doctor", status=1).split())
+    assert re.search(r"ok +fleet", reader.types("doctor", status=1))
     status = reader.types("status")
     assert re.search(r"n\[1-2] +in observe mode", status) and "stale" not in status
     observed = reader.types("observed")
@@ -230,7 +232,7 @@ def test_an_rma_ends_with_the_new_gpu_in_service(reader, site):
     assert reader.waits(site.n1) == ("", "")
     assert "serial 777, in place of serial 16500n12" in reader.types("history")
     reader.types("note")
-    assert reader.login.json("rma")["rmas"] == []
+    assert json.loads(reader.run("rma", "--json"))["rmas"] == []
 
 
 @how_to("accept")
