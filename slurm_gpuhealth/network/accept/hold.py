@@ -24,7 +24,7 @@ from slurm_gpuhealth.model.text import shorten
 from slurm_gpuhealth.network.accept.model import Request
 from slurm_gpuhealth.network.accept.protocol import node_command, node_env
 from slurm_gpuhealth.network.claim import release, reserve
-from slurm_gpuhealth.network.jobs import obstacle, read_nodes
+from slurm_gpuhealth.network.jobs import STOP_SIGNALS, obstacle, read_nodes
 from slurm_gpuhealth.node.limits import RESETTING, WAITING
 from slurm_gpuhealth.node.ownership import PROLOG_FAILED
 from slurm_gpuhealth.slurm import reservations
