@@ -1,3 +1,5 @@
+import re
+
 from tests.support.cluster import needs_slurm
 
 pytestmark = needs_slurm
@@ -10,7 +12,7 @@ def statuses(site):
 def test_status_from_slurm_alone_and_then_with_reports(site, tmp_path):
     assert "n[1-2]  ok\n" in site.n1.cli("status").stdout
     site.admin("State=DRAIN", "Reason=new fans", name="n2")
-    assert "n2  warn  new fans\n" in site.n1.cli("status").stdout
+    assert re.search(r"n2  warn  out since \S+  new fans\n", site.n1.cli("status").stdout)
     site.admin("State=RESUME", name="n2")
     for machine in site.machines:
         machine.configure(paths={"fleet": tmp_path / "fleet"})
