@@ -8,7 +8,7 @@ from typing import Any, Optional
 import click
 
 from slurm_gpuhealth.cli.network import progress_bar
-from slurm_gpuhealth.cli.options import json_option, node_set, settings
+from slurm_gpuhealth.cli.options import json_option, node_set, nodes_option, settings
 from slurm_gpuhealth.cli.render import (
     EXIT_STATUSES,
     Cell,
@@ -34,9 +34,7 @@ _COLOURS = {"pass": "ok", "fail": "fail", "inconclusive": "warn", "not-checked":
 
 
 @click.command()
-@click.option(
-    "-w", "--nodes", required=True, metavar="NODESET", callback=node_set, help="As gpu[01-16]."
-)
+@nodes_option("As gpu[01-16].", required=True)
 @click.option(
     "--partners",
     metavar="NODESET",

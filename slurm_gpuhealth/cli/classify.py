@@ -9,7 +9,7 @@ import click
 
 from slurm_gpuhealth.checks.overrides import Overrides
 from slurm_gpuhealth.classify.run import ExitInfo, finding_to_drain, parse_exit_code
-from slurm_gpuhealth.cli.options import json_option, node_context
+from slurm_gpuhealth.cli.options import ForgottenFlag, json_option, node_context
 from slurm_gpuhealth.cli.progress import spinner
 from slurm_gpuhealth.cli.remote import require_node
 from slurm_gpuhealth.cli.render import print_json, print_table
@@ -43,7 +43,7 @@ def _exit_code(context: click.Context, option: click.Parameter, text: Optional[s
         raise click.BadParameter(str(error)) from None
 
 
-@click.command()
+@click.command(cls=ForgottenFlag)
 @click.option(
     "--job-log",
     "job_logs",

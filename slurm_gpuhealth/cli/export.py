@@ -91,7 +91,8 @@ def bundle(
     for name, why in made.missing.items():
         click.echo(printable(f"Missing or incomplete: {name}: {why}"), err=True)
     size = f"{pluralize(len(made.files), 'file')}, {len(made.data) / 1000:,.0f} kB"
-    click.echo(printable(f"Wrote {output} ({size}); summary.txt comes first."), err=piped)
+    done = f"Packed {size}" if piped else f"Wrote {output} ({size})"
+    click.echo(printable(f"{done}; summary.txt comes first."), err=piped)
 
 
 def _fetch(nodes: Sequence[str], output: str, flags: Sequence[str]) -> list[Result]:

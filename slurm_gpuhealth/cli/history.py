@@ -7,6 +7,7 @@ import click
 
 from slurm_gpuhealth.cli.options import (
     Command,
+    ForgottenFlag,
     json_option,
     live_option,
     node_context,
@@ -37,7 +38,7 @@ def _selection(command: Command) -> Command:
     return nodes(live_option(job(since_option()(limit(json_option(command))))))
 
 
-@click.command()
+@click.command(cls=ForgottenFlag)
 @_selection
 def history(**options: Any) -> None:
     """List a node's verdicts on jobs, and what was done to it.
@@ -50,7 +51,7 @@ def history(**options: Any) -> None:
     _show(node_timeline.decisions, **options)
 
 
-@click.command()
+@click.command(cls=ForgottenFlag)
 @_selection
 def timeline(**options: Any) -> None:
     """Show kernel, counter, check, DCGM and job events in one order.

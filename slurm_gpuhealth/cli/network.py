@@ -9,7 +9,7 @@ from typing import Optional
 import click
 from rich import console, progress
 
-from slurm_gpuhealth.cli.options import json_option, node_context, node_set
+from slurm_gpuhealth.cli.options import json_option, node_context, nodes_option
 from slurm_gpuhealth.cli.render import EXIT_STATUSES, Styled, format_time, print_json, print_table
 from slurm_gpuhealth.fleet.job import job_summary
 from slurm_gpuhealth.model.codec import encode
@@ -30,7 +30,7 @@ _LINE_SECONDS = 60
 
 
 @click.command("network-test")
-@click.option("-w", "--nodes", metavar="NODESET", callback=node_set, help="Such as gpu[01-16].")
+@nodes_option("Such as gpu[01-16].")
 @click.option("--job", type=click.IntRange(1), metavar="ID", help="Test the nodes of this job.")
 @click.option("--from", "source", metavar="FILE", help="Evaluate saved output of nccl-tests.")
 @click.option("--last", is_flag=True, help="Show the last test that this machine ran.")

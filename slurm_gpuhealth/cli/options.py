@@ -5,13 +5,14 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Any, Optional, TypeVar
+from typing import Any, Optional, TypeVar, Union
 
 import click
 
 from slurm_gpuhealth.config.load import DEFAULT_FILE, config_file
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.errors import GpuHealthError
+from slurm_gpuhealth.model.text import printable
 from slurm_gpuhealth.node.context import Context, load_settings
 from slurm_gpuhealth.slurm.hostlist import expand
 
@@ -35,6 +36,20 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # gener
             return self._parse(value) if isinstance(value, str) else value
         except ValueError as error:
             self.fail(str(error), param, ctx)
+
+
+class ForgottenFlag(click.Command):
+    """A command that answers a stray argument with the flag that it most likely lacks."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        stray = super().parse_args(ctx, args)
+        if stray and not ctx.resilient_parsing:
+            takes_nodes = any("-w" in option.opts for option in self.params)
+            hint = "name nodes with -w" if takes_nodes else "name a job's output with --job-log"
+            ctx.fail(f"Got unexpected extra argument ({printable(' '.join(stray))}); {hint}")
+        return stray
 
 
 def given_config() -> Optional[str]:
@@ -99,10 +114,12 @@ def since_option(default: Optional[str] = None) -> Callable[[Command], Command]:
 
 
 def node_set(
-    context: click.Context, option: click.Parameter, text: Optional[str]
+    context: click.Context, option: click.Parameter, sets: Union[str, Sequence[str], None]
 ) -> Optional[Sequence[str]]:
-    if text is None:
+    """Expand a node set, or all those of an option that was given more than once."""
+    if sets is None or sets == ():
         return None
+    text = sets if isinstance(sets, str) else ",".join(sets)
     names = expand(text)
     if not names:
         raise GpuHealthError(f"'{text}' names no node")
@@ -114,8 +131,19 @@ def live_option(command: Command) -> Command:
     return click.option("--live", is_flag=True, help=help_text)(command)
 
 
-def nodes_option(help_text: str = "Only these, as gpu[01-16].") -> Callable[[Command], Command]:
-    return click.option("-w", "--nodes", metavar="NODESET", callback=node_set, help=help_text)
+def nodes_option(
+    help_text: str = "Only these, as gpu[01-16].", required: bool = False
+) -> Callable[[Command], Command]:
+    """Add -w. Without `multiple`, click would drop all but the last one in silence."""
+    return click.option(
+        "-w",
+        "--nodes",
+        metavar="NODESET",
+        multiple=True,
+        required=required,
+        callback=node_set,
+        help=help_text,
+    )
 
 
 def named_nodes(sets: Sequence[str], nodes: Optional[Sequence[str]]) -> list[str]:

@@ -5,7 +5,13 @@ from typing import Any, Optional, get_args
 
 import click
 
-from slurm_gpuhealth.cli.options import json_option, live_option, node_context, nodes_option
+from slurm_gpuhealth.cli.options import (
+    ForgottenFlag,
+    json_option,
+    live_option,
+    node_context,
+    nodes_option,
+)
 from slurm_gpuhealth.cli.remote import require_node, run_on_nodes
 from slurm_gpuhealth.cli.render import (
     finding_documents,
@@ -28,7 +34,7 @@ from slurm_gpuhealth.recovery.manual import Plan, make_plan, reported_plan, run_
 _STATES = {"free": "in service", "resumed": "in service", "ours": "drained", "theirs": "not ours"}
 
 
-@click.command()
+@click.command(cls=ForgottenFlag)
 @nodes_option("These nodes, through paths.fleet.")
 @live_option
 @click.option("--run", is_flag=True, help="Take the steps now; on the node, wait for them.")
@@ -86,11 +92,12 @@ def _ask(config: Config, nodes: Sequence[str], approved: Sequence[RepairAction])
         ours = node.slurm and is_ours(node.slurm.reason)
         return None if ours else Result(node.name, False, "it was not drained by gpuhealth")
 
+    allowed = f"with {' and '.join(approved)} allowed once" if approved else "as the config allows"
     return address(
         config,
         require_slurm(load_fleet(config, nodes, tables=())),
         lambda asked: about_drains("recover", (node.slurm for node in asked), allow=approved),
-        "its recovery goes on at its next check",
+        f"its recovery goes on at its next check, {allowed}",
         excuse,
     )
 

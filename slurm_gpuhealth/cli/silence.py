@@ -6,6 +6,7 @@ from typing import Any, Optional
 import click
 
 from slurm_gpuhealth.cli.options import (
+    ForgottenFlag,
     Parsed,
     json_option,
     node_context,
@@ -31,7 +32,7 @@ from slurm_gpuhealth.slurm.hostlist import fold
 from slurm_gpuhealth.state.requests import REQUESTS
 
 
-@click.command()
+@click.command(cls=ForgottenFlag)
 @click.argument("check", required=False)
 @nodes_option("On these nodes, through paths.fleet.")
 @click.option("--gpu", type=click.IntRange(0, 1023), metavar="N", help="Only on this GPU.")

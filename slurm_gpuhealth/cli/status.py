@@ -8,6 +8,7 @@ import click
 
 from slurm_gpuhealth import __version__
 from slurm_gpuhealth.cli.options import (
+    ForgottenFlag,
     fleet_options,
     given_config,
     settings,
@@ -34,7 +35,7 @@ _NODE_KEYS = ("name", "status", "reason", "cause", "step", "out", "since")
 _MOST_SMALL_INCIDENTS = _MOST_STRAGGLERS = 10
 
 
-@click.command()
+@click.command(cls=ForgottenFlag)
 @fleet_options
 @since_option("24h")
 @click.option("--own-report", is_flag=True, help="Print this node's report, as --live asks for it.")

@@ -93,7 +93,12 @@ def unknown_name(name: str, names: Collection[str]) -> Optional[str]:
     family, _, number = name.rpartition("-")
     if name in names or (number.isdecimal() and f"{family}-N" in names):
         return None
-    return f"unknown check; did you mean {_nearest(name, names)}?"
+    stem = name.rstrip("0123456789")
+    digits = name[len(stem) :]
+    family = stem.lower().rstrip("-_ ") or "xid"  # as in Xid 95, xid95 or 95
+    numbered = digits and f"{family}-N" in names
+    meant = f"{family}-{digits}" if numbered else _nearest(name, names)
+    return f"unknown check; did you mean {meant}?"
 
 
 def _check_number(key: str, value: float) -> None:

@@ -110,6 +110,8 @@ def load_reports(
         where = "the nodes" if live else config.paths.fleet
         whose = "" if nodes is None else f" of {hostlist.fold(node.name for node in fleet.nodes)}"
         why = "".join(f"; {line}" for line in errors or fleet.notes[-1:])
+        if not (why or whose or live):
+            why = " yet; each node writes one at its periodic check"
         raise GpuHealthError(f"{where}: no report{whose}{why}")
     return fleet
 

@@ -34,12 +34,24 @@ def test_each_command_has_examples_and_the_common_flags(name):
         (["silence", "acs", "--for", "7", "--why", "x"], "such as 90m"),
         (["silence", "acz", "--for", "7d", "--why", "x"], "did you mean acs?"),
         (["checks", "remap"], "did you mean remap-"),
+        (["checks", "Xid95"], "did you mean xid-95?"),
+        (["checks", "95"], "did you mean xid-95?"),
+        (["status", "n2"], "(n2); name nodes with -w"),
+        (["silence", "acs", "n2", "--for", "7d", "--why", "x"], "(n2); name nodes with -w"),
+        (["classify", "slurm-1.out"], "with --job-log"),
         (["--config", "/no/such.toml", "config"], "/no/such.toml: No such file"),
     ],
 )
 def test_a_typo_gets_a_hint(arguments, hint):
     result = run(*arguments)
     assert (result.exit_code, hint in result.output) == (2, True), result.output
+
+
+@pytest.mark.parametrize("name", ["silence", "status", "doctor", "accept", "network-test"])
+def test_every_w_counts(name):
+    command = gpuhealth.get_command(click.Context(gpuhealth), name)
+    context = command.make_context(name, ["-w", "n[1-2]", "-w", "n3", "-w", "n2"])
+    assert list(context.params["nodes"]) == ["n1", "n2", "n3"]
 
 
 def test_a_silence_is_listed_and_can_be_lifted(machine):
