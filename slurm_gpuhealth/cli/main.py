@@ -107,7 +107,8 @@ class _Commands(click.Group):
         )
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        near = get_close_matches(args[0], _MODULES, n=1)
+        transposed = [name for name in _MODULES if sorted(name) == sorted(args[0])]
+        near = transposed or get_close_matches(args[0], _MODULES, n=1)
         if args[0] not in _MODULES and near and not ctx.resilient_parsing:
             ctx.fail(f"No such command {args[0]!r}. Did you mean {near[0]}?")
         return super().resolve_command(ctx, args)

@@ -10,6 +10,7 @@ from click.core import ParameterSource
 
 from slurm_gpuhealth.cli.options import Command, node_context, nodes_option, settings
 from slurm_gpuhealth.cli.render import print_json
+from slurm_gpuhealth.collectors.live import take_snapshot
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.text import printable
 from slurm_gpuhealth.node.context import Context
@@ -52,7 +53,7 @@ def require_node(context: Context, gpus_will_do: bool = False) -> Context:
     """Refuse on a host that is no Slurm node. One with GPUs, as a new node, may still be read."""
     if is_outside_slurm(context, expects_slurm=not gpus_will_do):
         said = f"{context.config.node} is not a Slurm node"
-        if not (gpus_will_do and has_gpus(context.config)):
+        if not (gpus_will_do and has_gpus(take_snapshot(context.config))):
             raise GpuHealthError(f"{said}; name the nodes, as in -w gpu[001-004]")
         click.echo(printable(f"gpuhealth: {said}; this is about its own GPUs"), err=True)
     return context

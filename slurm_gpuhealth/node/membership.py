@@ -3,8 +3,8 @@
 import os
 
 from slurm_gpuhealth.collectors.live import take_snapshot
-from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.slurm import SlurmError
+from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.slurm.conf import omits_node
 from slurm_gpuhealth.slurm.site_conf import slurm_conf_path
@@ -21,9 +21,8 @@ def is_outside_slurm(context: Context, expects_slurm: bool = False) -> bool:
     try:  # only the controller knows a dynamic node
         return all(node.name != config.node for node in context.slurm.nodes())
     except SlurmError:
-        return omitted and not has_gpus(config)
+        return omitted and not has_gpus(take_snapshot(config))
 
 
-def has_gpus(config: Config) -> bool:
-    snapshot = take_snapshot(config)
+def has_gpus(snapshot: Snapshot) -> bool:
     return bool(snapshot.gpus) or any(not device.display for device in snapshot.bus_gpus or ())

@@ -23,7 +23,8 @@ from slurm_gpuhealth.model.slurm import SlurmError, SlurmUnreachable
 from slurm_gpuhealth.model.snapshot import Snapshot
 from slurm_gpuhealth.model.text import pluralize
 from slurm_gpuhealth.node.collect import baseline_for
-from slurm_gpuhealth.node.context import load_settings
+from slurm_gpuhealth.node.context import Context, load_settings
+from slurm_gpuhealth.node.membership import has_gpus, is_outside_slurm
 from slurm_gpuhealth.setup.slurm_settings import DoctorResult, check_settings
 from slurm_gpuhealth.setup.slurm_wiring import Wiring
 from slurm_gpuhealth.slurm.client import connect
@@ -73,6 +74,12 @@ def run_doctor(given_config: Optional[str]) -> Iterator[DoctorResult]:
         yield DoctorResult("mode", "warn", message, 'set policy.mode = "observe", or drop the list')
 
     snapshot = take_snapshot(config)
+    if not has_gpus(snapshot) and is_outside_slurm(Context(config)):
+        message = f"{config.node} is not a Slurm node, so only its config is checked"
+        yield DoctorResult(
+            "host", "warn", message, "check the nodes with gpuhealth doctor -w NODESET"
+        )
+        return
     by_agent = _agent_answers(config)
     if conf and wiring:
         yield DoctorResult("slurm-conf", "ok", conf.path)

@@ -123,7 +123,7 @@ def _timeouts(settings: Settings, hook_seconds: float, deep_seconds: float) -> l
     if batch_start < prolog:
         message = f"BatchStartTimeout={batch_start} can end a job whose prolog is slow"
         results.append(
-            DoctorResult("timeouts", "warn", message, f"set BatchStartTimeout={prolog + 10}")
+            DoctorResult("timeouts", "warn", message, f"set BatchStartTimeout={prolog + 15}")
         )
     return results or [
         DoctorResult("timeouts", "ok", f"Slurm waits out our longest hook, {prolog} s")

@@ -28,6 +28,7 @@ def test_without_nodes_each_says_that_this_is_no_node(fleet):
         assert "login1 is not a Slurm node; name the" in fleet.run(*line.split(), status=2), line
     assert not fleet.directory.exists() and not fleet.login.state.exists()
     fleet.run("classify", "--exit-code=1")
+    assert "login1 is not a Slurm node, so only its config" in fleet.run("doctor")
 
 
 def test_a_host_with_gpus_is_read_but_never_joins_the_fleet(fleet, simulation):

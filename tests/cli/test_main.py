@@ -30,6 +30,7 @@ def test_each_command_has_examples_and_the_common_flags(name):
     ("arguments", "hint"),
     [
         (["chek"], "Did you mean check?"),
+        (["stauts"], "Did you mean status?"),
         (["history", "--since", "yesterday"], "or 2h for 2 hours ago"),
         (["silence", "acs", "--for", "7", "--why", "x"], "such as 90m"),
         (["silence", "acz", "--for", "7d", "--why", "x"], "did you mean acs?"),
