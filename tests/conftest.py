@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from tests.support.agent import agents_on
 from tests.support.cluster import Cluster
@@ -10,7 +10,14 @@ from tests.support.simulated_fleet import SimulatedFleet
 from tests.support.simulation import Simulation
 from tests.support.site import HOOK_FILES, HOOK_LINES, Site, end_workers
 
-settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("quick")
 
 

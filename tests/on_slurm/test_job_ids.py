@@ -51,7 +51,7 @@ def test_a_heterogeneous_job_and_the_comment_of_its_requeue(site, monkeypatch):
     assert headline(site, job) == f"Job {job}, on 2 nodes: {verdict}"
     assert headline(site, job, with_slurm=False) == f"Job {job}, on 2 nodes: {verdict}"
     assert headline(site, f"{job}+1", with_slurm=False) == f"Job {job}+1, on 1 node: {verdict}"
-    comments = site.cluster.run("squeue", "-h", "-j", job, "-O", "admin_comment:200")
+    comments = site.cluster.run("squeue", "-h", "-j", job, "--sort=i", "-O", "admin_comment:200")
     assert list(map(str.strip, comments.splitlines())) == [
         f"gpuhealth:requeued=1; gpuhealth: attempt 1: {verdict}; see gpuhealth job {job}",
         "ticket 5",

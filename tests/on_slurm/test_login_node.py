@@ -67,8 +67,10 @@ def took(hours, *spans):
 def power_cycle(site, node):
     cluster = site.cluster
     node.reboot()
+    before = cluster.show_node(node.name)["BootTime"]
     cluster.boot_node(node.name)
-    cluster.wait_for(lambda: "DOWN" in cluster.show_node(node.name)["State"], "the boot to show")
+    # Slurm 22.05 then sets a drained node DOWN, and 26.05 does not.
+    cluster.wait_for(lambda: cluster.show_node(node.name)["BootTime"] != before, "the boot to show")
 
 
 @pytest.fixture
