@@ -8,7 +8,7 @@ GPU_PYTHON ?=
 # pytest's arguments, to run only some of test-site.
 TESTS ?=
 
-.PHONY: demo test test-gpu test-site test-packages deb rpm lint bench soak fuzz
+.PHONY: demo test test-gpu test-site test-packages deb rpm lint bench soak fuzz mutants
 
 demo: $(VENV)/.installed
 	@$(BIN)/gpuhealth demo
@@ -50,6 +50,12 @@ fuzz: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python -m benchmarks.fuzz
 	$(BIN)/python -m benchmarks.linear
+
+mutants: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet 'mutmut>=3.10'
+	rm -rf build/mutants
+	$(BIN)/mutmut run
+	$(BIN)/mutmut results
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -30,6 +30,10 @@ _MAX_DIAGNOSING_SECONDS = 6 * HOUR
 _MAX_BEGUN = 3  # of a reset that was cut short, or a reboot that Slurm missed
 _REBOOT_REQUEST_SECONDS = MINUTE  # for Slurm to show the request, and to forget it afterwards
 _ENDED_ONLY_BY_A_RESET = ("remap-pending", "retire-pending", "ecc-uncorrectable", "needs-reset")
+_ENDS: dict[Optional[RepairAction], tuple[RepairAction, ...]] = {
+    "power-cap": ("power-cap",),
+    "reset": ("power-cap", "reset"),
+}
 _HIDE_GPUS = ("driver", "not-read", "gpu-missing")
 
 
@@ -114,21 +118,18 @@ def preview_plan(record: DrainRecord, facts: Facts, recovery: Recovery) -> list[
         step = next_step(record, facts, recovery)
         steps.append(step)
         faulty = bool(facts.faults or record.latched_faults)
-        if step.soon and facts.faults:
+        if step.soon and any(fault.transient for fault in facts.faults):
             facts = facts._replace(faults=[fault for fault in facts.faults if not fault.transient])
         elif step.kind == "wait" or (step.kind == MONITOR and facts.node.in_maintenance):
-            record = record._replace(phase="drained") if record.phase == "rebooting" else record
+            if record.phase == "rebooting":
+                record, facts = _as_if_repaired(record, facts, None)
             facts = facts._replace(idle=True, node=NodeState(facts.node.name))
         elif step.kind == "evidence":
             record = record._replace(evidence="")
         elif step.kind == "diagnose":
-            record = record._replace(
-                diagnosed="pass", diagnosed_while_faulty=faulty or bool(record.hold)
-            )
+            record = undiagnosed(record)._replace(diagnosed="pass")
         elif step.kind == REPAIR or (step.kind == MONITOR and faulty):
-            attempted = (*record.attempted_actions, *filter(None, [step.repair_action]))
-            record = undiagnosed(record)._replace(attempted_actions=attempted, latched_faults=())
-            facts = facts._replace(faults=())
+            record, facts = _as_if_repaired(record, facts, step.repair_action)
         else:
             return steps
 
@@ -147,7 +148,7 @@ def validation_level(record: DrainRecord) -> int:
 
 def after_reset(record: DrainRecord, gpus: Collection[int]) -> DrainRecord:
     def repaired(fault: Finding) -> bool:
-        return fault.repair_action in ("power-cap", "reset") and (not gpus or fault.gpu in gpus)
+        return fault.repair_action in _ENDS["reset"] and (not gpus or fault.gpu in gpus)
 
     return record._replace(
         latched_faults=tuple(fault for fault in record.latched_faults if not repaired(fault))
@@ -172,6 +173,23 @@ def after_check(record: DrainRecord, report: CheckReport) -> DrainRecord:
     standing = {fault.key for fault in (*report.faults, *record.latched_faults)}
     findings = sorted(record.findings, key=lambda finding: finding.key not in standing)
     return record if record.hold else record._replace(findings=tuple(findings))
+
+
+def _as_if_repaired(
+    record: DrainRecord, facts: Facts, repair: Optional[RepairAction]
+) -> tuple[DrainRecord, Facts]:
+    """Take out the faults that a repair can end. A reboot or a person can end any."""
+
+    def left(faults: Sequence[Finding]) -> tuple[Finding, ...]:
+        ends = _ENDS.get(repair)
+        return tuple(fault for fault in faults if ends and fault.repair_action not in ends)
+
+    record = undiagnosed(record)._replace(
+        phase="drained" if record.phase == "rebooting" else record.phase,
+        attempted_actions=(*record.attempted_actions, *filter(None, [repair])),
+        latched_faults=left(record.latched_faults),
+    )
+    return record, facts._replace(faults=left(facts.faults))
 
 
 def _points_at_gpus(finding: Finding) -> bool:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.network import run, simulate
 from slurm_gpuhealth.network.evidence import Layout
 from slurm_gpuhealth.network.model import Measurement
-from slurm_gpuhealth.network.plan import MAX_ROUNDS
+from slurm_gpuhealth.network.plan import MAX_ROUNDS, next_round
 from slurm_gpuhealth.network.verdict import conclude
 
 
@@ -225,3 +225,111 @@ def test_whatever_the_tests_say_a_failure_has_two_partners_that_passed(count, si
 def test_five_bad_nodes_of_232_with_noise(seed):
     found, _, false, missed = simulate(232, 5, 8, seed)
     assert (found <= 4, false, missed) == (True, 0, 0)
+
+
+SIXTEEN = "abcdefghijklmnop"
+EIGHT_PAIRS = "ab cd ef gh ij kl mn op"
+MANY = "".join(chr(0x100 + number) for number in range(258))
+
+# The rounds of docs/network.md, one rule to a row. A node is a letter. A row gives the blocks, the
+# rounds after the first, and the next round. A test is slow with "-", and an error with "?".
+ROUND_RULES = {
+    "round 2 pairs neighbours": ("abcdef", [], "ab cd ef"),
+    "round 2 pairs within each block": ("abcd efgh", [], "ab cd ef gh"),
+    "round 2 pairs the odd nodes of blocks across them": ("abc def", [], "ab de cf"),
+    "round 3 pairs across blocks": ("ab cd", ["ab cd"], "ac bd"),
+    "round 3 makes new pairs where there are no blocks": ("abcd", ["ab cd"], "ac bd"),
+    "a set of up to 16 gets one more round of new pairs": ("abcd", ["ab cd", "ac bd"], "ad bc"),
+    "in it, each meets its other neighbour": (
+        SIXTEEN,
+        ["", EIGHT_PAIRS],
+        "bc de fg hi jk lm no ap",
+    ),
+    "a set of 17 runs together in round 4": (SIXTEEN + "q", [EIGHT_PAIRS, "aq"], SIXTEEN + "q"),
+    "in round 4 a good node still gets a test across blocks": (
+        f"q {SIXTEEN}",
+        [EIGHT_PAIRS, "aq"],
+        "bq acdefghijklmnop",
+    ),
+    "after it, a small block holds up no large one": ("a bcde", ["bc de", "ab", "ac"], "abcde"),
+    "the good nodes run together": ("abcd", ["ab cd", "ac bd", "ad bc"], "abcd"),
+    "a job has up to 256 nodes": (
+        MANY,
+        ["", " ".join(map(str.__add__, MANY[::2], MANY[1::2]))],
+        f"{MANY[:129]} {MANY[129:]}",
+    ),
+    "three quarters of the good nodes make a group": (
+        "abcdefghxy",
+        ["", "", "ab cd ef gh xy-"],
+        "hx ay bcdefg",
+    ),
+    "fewer wait for the rest": ("abcdefghxyz", ["", "", "ab cd ef gh xy-"], "hx ay bz"),
+    "a group that passes ends the run": ("abcd", ["ab cd", "ac bd", "ad bc", "abcd"], ""),
+    "three nodes make no group": ("abc", ["ab", "ac", "bc"], ""),
+    "each node of a bad pair gets a partner that passed": ("abcd", ["ab- cd"], "ad bc"),
+    "a suspect gets another good partner": ("abcd", ["ab- cd", "ad- bc"], "ac bd"),
+    "an odd node gets a good partner": ("abc", ["ab"], "ac"),
+    "a failed group is halved": ("abcdef", ["ab cd ef", "", "", "abcdef-"], "abc def"),
+    "only a failed half is halved again, and not into pairs": (
+        "abcdefghij",
+        ["ab cd ef gh ij", "", "", "abcdefghij-", "abcde- fghij"],
+        "cde",
+    ),
+    "a third test confirms a fault": ("abcde", ["bc de", "ab-", "ac-"], "ae"),
+    "but only where a partner is left": ("abc", ["bc", "ab-", "ac-"], ""),
+    "partners that passed only afterwards are met again": ("abc", ["ab-", "ac-", "bc"], "ab"),
+    "one such partner could prove nothing": ("abc", ["ab-", "ac?", "bc"], ""),
+    "six tests are a node's last": (
+        "abcdefghi",
+        ["ab- hi", "ac-", "ad-", "ae-", "af-", "ag-"],
+        "bi ch",
+    ),
+    "a steady fault with three partners is tested no more": (
+        "abcdef",
+        ["ab- cd ef", "af- bc", "ae-"],
+        "bcdef",
+    ),
+    "two errors with good partners end a node's tests": (
+        "abcdef",
+        ["ab? cd ef", "af? bc", "de"],
+        "bcdef",
+    ),
+    "the twelfth round is run": ("abcd", [*[""] * 9, "ab cd"], "abcd"),
+    "no thirteenth round is": ("abcd", [*[""] * 10, "ab cd"], ""),
+}
+
+
+def measured(word, number):
+    nodes = tuple(word.rstrip("-?!"))
+    outcome = {"?": "error", "!": "hung"}.get(word[-1], "ran")
+    speed = 88 if word[-1] == "-" else 441
+    return Measurement(nodes, outcome, speed if outcome == "ran" else None, round=number)
+
+
+def planned(blocks, rounds):
+    block_of = {node: nodes for nodes in blocks.split() for node in nodes}
+    layout = Layout(dict.fromkeys(block_of, ""), block_of if " " in blocks else {})
+    tests = [measured(word, at + 1) for at, words in enumerate(rounds) for word in words.split()]
+    return sorted("".join(sorted(nodes)) for nodes in next_round(layout, tests))
+
+
+@pytest.mark.parametrize("rule", ROUND_RULES)
+def test_the_next_round(rule):
+    blocks, rounds, expected = ROUND_RULES[rule]
+    alone = " ".join(blocks.replace(" ", ""))
+    assert planned(blocks, [alone, *rounds]) == sorted(expected.split())
+
+
+ALONE_RULES = {
+    "round 1 tests each node alone": ([], "a b c"),
+    "a node that could not run alone gets no partner": (["a? b c"], "bc"),
+    "if none passes alone, the set-up is at fault": (["a! b! c!"], ""),
+    "a node that was bad alone is tested again, when it is free": (["a b c-"], "ab c"),
+    "but only once": (["a b c-", "ab c-", "ac", "bc"], ""),
+}
+
+
+@pytest.mark.parametrize("rule", ALONE_RULES)
+def test_the_tests_of_one_node(rule):
+    rounds, expected = ALONE_RULES[rule]
+    assert planned("abc", rounds) == sorted(expected.split())
