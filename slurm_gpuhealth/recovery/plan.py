@@ -189,7 +189,7 @@ def _as_if_repaired(
         attempted_actions=(*record.attempted_actions, *filter(None, [repair])),
         latched_faults=left(record.latched_faults),
     )
-    return record, facts._replace(faults=left(facts.faults))
+    return record, facts._replace(faults=left(facts.faults), idle=True)
 
 
 def _points_at_gpus(finding: Finding) -> bool:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.network import run, simulate
 from slurm_gpuhealth.network.evidence import Layout
 from slurm_gpuhealth.network.model import Measurement
-from slurm_gpuhealth.network.plan import MAX_ROUNDS, next_round
+from slurm_gpuhealth.network.plan import MAX_ROUNDS, next_round, run_rounds
 from slurm_gpuhealth.network.verdict import conclude
 
 
@@ -333,3 +333,21 @@ ALONE_RULES = {
 def test_the_tests_of_one_node(rule):
     rounds, expected = ALONE_RULES[rule]
     assert planned("abc", rounds) == sorted(expected.split())
+
+
+RUN_RULES = {
+    "two nodes are tested alone, and then together": ("ab", ["a b", "ab"]),
+    "of three, each meets both others": ("abc", ["a b c", "ab", "ca", "bc"]),
+}
+
+
+@pytest.mark.parametrize("rule", RUN_RULES)
+def test_a_whole_run(rule):
+    def measure(jobs, number):
+        assert ["".join(nodes) for nodes in jobs] == rounds[number - 1].split()
+        return [Measurement(nodes, "ran", 441) for nodes in jobs]
+
+    nodes, rounds = RUN_RULES[rule]
+    assert run_rounds(Layout(dict.fromkeys(nodes, "")), measure) == [
+        measured(word, at + 1) for at, words in enumerate(rounds) for word in words.split()
+    ]

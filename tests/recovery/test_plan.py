@@ -576,6 +576,11 @@ PREVIEW_RULES = {
         "wait resume",
     ),
     "an RMA under a job": (RMA, seeing(WORN, idle=False), "wait diagnose hold"),
+    "an RMA under a job that cannot be killed": (
+        RMA._replace(completing_since=NOW - HOUR),
+        seeing(WORN, idle=False),
+        "watch diagnose hold",
+    ),
     "an RMA": (RMA, seeing(WORN), "diagnose hold"),
     "no proof": (drain(REMAP), seeing(can_diagnose=False), "watch"),
 }
