@@ -143,7 +143,7 @@ def standing_in(clock_of, through_json):
         if "--gpu-reset" in argv:
             gpus = [int(gpu) for gpu in argv[-1].split(",")] if "-i" in argv else range(GPUS)
             return Outcome(0 if node().reset(gpus) else 255, "", "")
-        _, verb, _, unit = argv
+        _, verb, *_, unit = argv
         if verb == "is-active":
             return Outcome(3 if unit in node().stopped_services else 0, "", "")
         clock_of().sleep(_SERVICE_SECONDS)
