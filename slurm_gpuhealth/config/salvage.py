@@ -69,7 +69,7 @@ def _settings_in(text: str) -> Iterator[_Setting]:
         if not line or line.startswith(("#", "```")):
             continue
         code = line.partition("#")[0].strip()
-        if line.startswith("[") or ("=" not in code and code.endswith("]")):
+        if line.startswith("[") or (code.endswith("]") and not ("=" in code and "[" in code)):
             section = _header(line) or _header(f"[{code.strip('[] ')}]") or _UNKNOWN
             if "=" in code:  # two lines ran together
                 yield _Setting(_UNKNOWN, code, readable=False)

@@ -6,8 +6,6 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from slurm_gpuhealth.config.salvage import salvage
 from slurm_gpuhealth.node.context import known_names, load_settings
@@ -165,12 +163,12 @@ def test_it_never_enforces_where_the_file_may_ask_to_observe(
     assert in_use(machine).problem and in_use(machine).observing == observes
 
 
-@given(st.data())
-def test_no_slip_of_one_key_ends_observe_mode(data):
+def test_no_slip_of_one_key_ends_observe_mode():
     text = '[limits]\nfile_seconds = 4\n[nodes.n2.log]\ndebug = true\n[policy]\nmode = "observe"\n'
-    at = data.draw(st.integers(text.index("[policy"), len(text) - 1))
-    slip = data.draw(st.sampled_from(["", *'x ="[].\n']))
-    assert salvage(text[:at] + slip + text[at + 1 :], "n1", known_names).asks_to_observe
+    for at in range(text.index("[policy"), len(text)):
+        for slip in ["", *'x ="[].\n']:
+            slipped = text[:at] + slip + text[at + 1 :]
+            assert salvage(slipped, "n1", known_names).asks_to_observe, slipped
 
 
 def test_without_a_copy_every_valid_setting_holds(machine):
