@@ -5,9 +5,7 @@ import os
 import re
 
 import pytest
-from click.testing import CliRunner
 
-from slurm_gpuhealth.cli.main import gpuhealth
 from slurm_gpuhealth.export.report import write_report
 from slurm_gpuhealth.fleet.culprit import runs_of
 from slurm_gpuhealth.fleet.job_text import headline
@@ -16,6 +14,7 @@ from slurm_gpuhealth.model.event import Event
 from slurm_gpuhealth.model.report import JobEnd
 from slurm_gpuhealth.model.slurm import JobId
 from slurm_gpuhealth.state import fleet_history
+from tests.support.cli import invoke
 from tests.support.fleets import NOW, fault, fleet_of, publish, report
 
 TIMEOUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1)"
@@ -27,7 +26,7 @@ XID_79 = "fell off the bus (Xid 79)"
 
 
 def ask(machine, *words, status=0):
-    result = CliRunner().invoke(gpuhealth, ["--config", str(machine.config_file), "job", *words])
+    result = invoke(["--config", str(machine.config_file), "job", *words])
     assert result.exit_code == status, result.output
     return json.loads(result.stdout) if "--json" in words else result.stdout or result.output
 

@@ -5,14 +5,13 @@ import os
 import time
 
 import pytest
-from click.testing import CliRunner
 
-from slurm_gpuhealth.cli.main import gpuhealth
 from slurm_gpuhealth.model.report import Entry, Report
 from slurm_gpuhealth.model.state import Silence
 from slurm_gpuhealth.state import fleet_history, reports
 from tests.node.test_over_time import PENDING, WIDTH, XID_95, starts_a_job
 from tests.node.test_policy_enforce import fails_with
+from tests.support.cli import invoke
 from tests.support.running_job import RunningJob
 
 
@@ -37,7 +36,7 @@ class Site:
     def run(self, *arguments):
         for path in self.directory.glob("*.json"):  # the file server's clock is simulated too
             os.utime(path, (time.time(),) * 2)
-        return CliRunner().invoke(gpuhealth, ["observed", "--config", str(self.config), *arguments])
+        return invoke(["observed", "--config", str(self.config), *arguments])
 
     def summary(self, *arguments):
         document = json.loads(self.run("--json", *arguments).stdout)

@@ -11,11 +11,9 @@ import shutil
 import time
 from unittest import mock
 
-from click.testing import CliRunner
-
-from slurm_gpuhealth.cli.main import gpuhealth
 from slurm_gpuhealth.export.publish import publish
 from slurm_gpuhealth.recovery.requested_validation import run_validation
+from tests.support.cli import invoke
 from tests.support.machine import Machine
 
 
@@ -67,9 +65,6 @@ class SimulatedFleet:
         return json.loads(self._invoke((*words, "--json"), status, on).stdout)
 
     def _invoke(self, words, status, on):
-        env = (on or self.login).env
-        result = CliRunner().invoke(
-            gpuhealth, list(map(str, words)), env=env, catch_exceptions=False
-        )
+        result = invoke(words, (on or self.login).env)
         assert result.exit_code == status, result.output
         return result

@@ -331,7 +331,7 @@ def test_long_lists_are_whole_with_links_and_late_rows_are_found(browser, tmp_pa
     nodes = [FleetNode(name, "fail", "hot", cause="xid-13") for name in scattered]
     nodes += [FleetNode(f"m{n}", "warn", "", cause=f"xid-13{n}") for n in range(40)]
     dead = NodeState("dead", "DOWN", reason_time=NOW - 2 * DAY)
-    nodes.append(FleetNode("dead", "stale", "", "", "silent", True, NOW - 9 * DAY, slurm=dead))
+    nodes.append(FleetNode("dead", "stale", "", "", "silent", True, dead.reason_time, slurm=dead))
     browser.open(saved(tmp_path, Fleet(tuple(nodes), NOW - DAY), {}))
     assert browser.text("#age") == "24 hours ago"
     since = time.strftime("%b %d, %H:%M", time.localtime(dead.reason_time))
