@@ -155,11 +155,16 @@ def writing(folder):
         add_a_year(machine)
     periodic = [sys.executable, "-I", "-m", "slurm_gpuhealth.hook", "periodic"]
     runs = ((FLOOR, plain.env), (periodic, plain.env), (periodic, reporting.env))
+    # The first runs copy that year to the fleet directory, 5,000 events each.
+    copying = statistics.median(timed(*runs[2])[0] for _ in range(21))
     rounds = [[timed(*job)[0] for job in runs] for _ in range(21)]
     floor, without, with_report = map(statistics.median, zip(*rounds))
     size = os.path.getsize(f"{folder}/fleet/n1.json") / 1000
     figure = f"{with_report / floor:.2f} x floor; without it {without / floor:.2f} x; {size:.0f} kB"
-    return [("periodic run with a report, 100,000 events stored", figure, "3 x")]
+    return [
+        ("periodic run with a report, 100,000 events stored", figure, "3 x"),
+        ("the same, in the 20 runs that first copy them", f"{copying / floor:.2f} x floor", "-"),
+    ]
 
 
 def measure():
