@@ -35,10 +35,11 @@ def test_the_reboot_that_we_advise_returns_it_with_its_past(fleet, node):
     fleet.check(node)
     past, before = fleet.json("history", on=node), fleet.json("node", "n1")
     hours = (fleet.directory / "n1.json").read_text().partition('"use"')[2][:200]
-    for _ in range(2):
-        reboot(fleet, node) if node.in_slurm.drained else fleet.boot(node, diskless=True)
-        fleet.check(node, node)
-    assert not node.in_slurm.drained or node.in_slurm.down
+    reboot(fleet, node)
+    fleet.check(node)
+    assert in_service(node)
+    fleet.boot(node, diskless=True)  # nothing is doubled by a second loss
+    fleet.check(node, node)
     now = names(fleet.json("history", on=node))
     assert now[: len(names(past))] == names(past) and now.count("resume") == 1
     assert names(fleet.json("history", "-w", "n1")) == now
