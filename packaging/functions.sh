@@ -21,8 +21,9 @@ find_python() {
     return 1
 }
 
+# A hook may write bytecode meanwhile, and then its folder stays. That must not fail apt.
 remove_bytecode() {
-    find "$venv" -name __pycache__ -prune -exec rm -rf {} +
+    find "$venv" -name __pycache__ -prune -exec rm -rf {} + || true
 }
 
 after_install() {
@@ -30,7 +31,7 @@ after_install() {
     mkdir -p "$venv/bin"
     ln -sfn "$found" "$python"
     remove_bytecode
-    find "$venv" -type d -empty -delete # which rpm has left for the bytecode in them
+    find "$venv" -type d -empty -delete || true # which rpm has left for the bytecode in them
     # On a read-only root, each hook would compile its modules again.
     version=$(basename "$(readlink -f "$found")")
     "$python" -I -m compileall -q "$venv/packages" "$venv/lib/$version" >/dev/null ||
