@@ -289,6 +289,10 @@ def test_the_role_on_a_compute_node(node):
 
     assert "did you mean" in play(node, "compute", 2, gpuhealth_config={"policy": {"requeu": True}})
     assert settings(node) == shown
+    by_hand = {"gpuhealth_config": {**config, "notify": {"webhook_file": file}}}
+    node.run(f"echo '# by hand' >>{CONFIG}")
+    play(node, "compute", **{**given, **by_hand})
+    assert node.path(file).exists() and "# by hand" in node.run(f"cat {CONFIG}.*~")
     play(node, "compute", **given, gpuhealth_mode="enforce", gpuhealth_units=[])
     assert node.unit(AGENT, "ActiveState") == "inactive" and not node.path(file).exists()
     node.prolog(1, job=2)

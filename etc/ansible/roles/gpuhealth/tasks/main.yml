@@ -64,14 +64,18 @@
     dest: /etc/slurm/gpuhealth.toml
     owner: root
     mode: "0644"
+    backup: true  # the first run may replace one that was written by hand
     validate: /usr/bin/gpuhealth config --config %s
   notify: Restart the guard
 
+# A site may put the file there by other means, and name it in gpuhealth_config.
 - name: Remove an address that is no longer used
   ansible.builtin.file:
     path: "{{ gpuhealth_webhook_file }}"
     state: absent
-  when: not gpuhealth_has_webhook | bool
+  when:
+    - not gpuhealth_has_webhook | bool
+    - gpuhealth_webhook_file not in gpuhealth_config | to_json
 
 # Hooks that were once told of another file would not see the mode.
 - name: Point the hooks at that config, and build the plugin if it is wanted
