@@ -19,6 +19,7 @@ from slurm_gpuhealth.collectors.saved import read_snapshot
 from slurm_gpuhealth.config.parse import SECTIONS
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.node.context import load_settings
+from slurm_gpuhealth.state.queue import _EVENT_TEXTS
 from slurm_gpuhealth.util.textfile import parse_toml
 from tests.support import job_logs
 from tests.support.cluster import needs_slurm
@@ -294,6 +295,8 @@ def test_the_links_lead_somewhere():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             path = folder / (target or name)
             assert path.exists(), (name, target)
+            # A package holds README.md and docs/, and nothing else of the checkout.
+            assert path.resolve().parent == ROOT / "docs", (name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
                 assert anchor in [
@@ -309,6 +312,10 @@ def test_every_command_check_and_setting_is_in_the_manual():
     assert [name for name in names if not re.search(rf"[`.]{name}\b|^{name} =", MANUAL, re.M)] == []
     every = [name for group in COMMANDS.values() for name in group]
     assert [name for name in every if not re.search(rf"(gpuhealth |`){name}\b", MANUAL)] == []
+
+
+def test_the_table_of_notifications_has_each_event_with_a_text_of_its_own():
+    assert [name for name in _EVENT_TEXTS if f"`{name}`" not in PAGES["monitoring.md"]] == []
 
 
 def test_the_table_of_rates_is_the_codes():
