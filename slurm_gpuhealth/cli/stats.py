@@ -215,11 +215,12 @@ def _show(
         _show_table(found, by)
         return
     click.echo()
-    print_table((), total_rows(total))
+    print_table((), total_rows(found))
     for name in ("cause", "account", "user"):
         _show_table(found, name, _MOST_LISTED)
-    click.echo(f"\n{run_length_basis(total.faults, save, restart)}:")
-    print_table(RUN_LENGTH_HEADINGS, map(run_length_row, lengths))
+    if found.has_rates:
+        click.echo(f"\n{run_length_basis(total.faults, save, restart)}:")
+        print_table(RUN_LENGTH_HEADINGS, map(run_length_row, lengths))
 
 
 def _show_table(found: Stats, by: str, most: Optional[int] = None) -> None:
@@ -227,7 +228,8 @@ def _show_table(found: Stats, by: str, most: Optional[int] = None) -> None:
     if most and not any(row[by] for row in rows):
         return
     click.echo()
-    columns = [name for name in _COLUMNS[by] if name in _HEADINGS]
+    hidden = None if found.has_rates else "faults_per_1000_node_days"
+    columns = [name for name in _COLUMNS[by] if name in _HEADINGS and name != hidden]
     forms = {"mttr_hours": format_hours, "end": format_time, "job": str}
     print_table(
         [_HEADINGS[name] for name in columns],

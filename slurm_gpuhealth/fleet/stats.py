@@ -21,6 +21,7 @@ from slurm_gpuhealth.state.fleet_history import NodeHistory
 K = TypeVar("K")
 
 _REPORT_TABLES = ("faults", "actions", "jobs", "losses")
+_FEWEST_HOURS = 12  # for each node, on average; a new site finds all its old faults at once
 
 
 class Figures(NamedTuple):
@@ -57,6 +58,7 @@ class Stats(NamedTuple):
     skipped: tuple[Skipped, ...]
     notes: tuple[str, ...]  # about sources that are unavailable
     caveats: tuple[str, ...]  # about nodes that are counted in part
+    has_rates: bool  # the nodes were seen for long enough to show people a rate
 
 
 def fleet_stats(
@@ -85,6 +87,9 @@ def fleet_stats(
     unseen = [node.name for node in reader.fleet.nodes if node.name not in tally.seen]
     caveats = [f"{_folded(names)}: {what}" for what, names in tally.caveats.items()]
     caveats += [f"{_folded(unseen)}: no report or history, so not counted"] if unseen else []
+    has_rates = tally.hours >= _FEWEST_HOURS * tally.node_count > 0
+    if tally.hours and not has_rates:
+        caveats.append(f"under {_FEWEST_HOURS} hours a node are too few to tell a rate of faults")
     ended = (run for run in distinct_runs(tally.runs) if since <= run.end < until)
     runs = sorted(ended, key=lambda run: run.end)
     of_cause = grouped(runs, lambda run: run.cause)
@@ -104,6 +109,7 @@ def fleet_stats(
         tuple(dict.fromkeys(reader.skipped)),
         tuple(notes),
         tuple(caveats),
+        has_rates,
     )
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from slurm_gpuhealth.fleet.run_length import RESTART_SECONDS, SAVE_SECONDS, RunLength
-from slurm_gpuhealth.fleet.stats import Figures
+from slurm_gpuhealth.fleet.stats import Stats
 from slurm_gpuhealth.model.clock import DAY, HOUR, MINUTE
 from slurm_gpuhealth.model.text import pluralize
 
@@ -12,15 +12,16 @@ RUN_LENGTH_HEADINGS = ("Job's nodes", "Runs for", "Checkpoint every", "Useful ti
 _FEW_FAULTS = 10
 
 
-def total_rows(total: Figures) -> list[list[str]]:
+def total_rows(stats: Stats) -> list[list[str]]:
+    total = stats.total
     repairs = f"{format_hours(total.mttr_hours)}, over {pluralize(total.repairs, 'repair')}"
     still_out = f"; {total.unrepaired:,} still out" if total.unrepaired else ""
-    rate = format_figure(total.faults_per_1000_node_days)
+    rate = f", or {format_figure(total.faults_per_1000_node_days)} per 1,000 node-days"
     parts = f"{total.gpu_hours_drained:,.1f} drained, {total.gpu_hours_in_jobs:,.1f} in failed jobs"
     return [
         ["Availability", f"{total.availability:.3%}"],
-        ["Faults", f"{total.faults:,}, or {rate} per 1,000 node-days"],
-        ["MTBF of a node", format_hours(total.mtbf_hours)],
+        ["Faults", f"{total.faults:,}{rate if stats.has_rates else ''}"],
+        ["MTBF of a node", format_hours(total.mtbf_hours if stats.has_rates else None)],
         ["Time to repair", (repairs if total.repairs else "-") + still_out],
         ["Jobs interrupted", f"{total.jobs_interrupted:,}"],
         ["GPU-hours lost", f"{total.gpu_hours_lost:,.1f} ({parts})"],

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import time
 from datetime import datetime
 from itertools import chain
@@ -197,6 +198,19 @@ def test_with_no_fault_there_are_only_bounds(fleet):
     assert fleet.json("--until", "2999-01-01")["node_days"] == pytest.approx(30)
     before = ("--until", "2020-01-01")
     assert fleet.json(*before)["availability"] is None and "No node was" in fleet.run(*before)
+
+
+@pytest.mark.parametrize(("hours", "has_rates"), [(0.1, False), (11.9, False), (12.1, True)])
+def test_a_new_site_is_shown_no_rate(fleet, hours, has_rates):
+    joined = round(time.time() - hours * HOUR)
+    for name in "abc":
+        fleet.node(name, drain(joined, 0.01), joined=joined)
+    page = ["--config", str(fleet.config), "report", "--output=-"]
+    for text in (fleet.run(), CliRunner().invoke(gpuhealth, page).output):
+        assert ("1,000 node-days" in text, "Runs for" in text) == (has_rates, has_rates)
+        assert bool(re.search(r"MTBF of a node[^-\d]*\d", text)) == has_rates
+        assert ("too few to tell a rate" in text) != has_rates
+    assert fleet.json()["mtbf_hours"] == pytest.approx(hours, abs=0.05)
 
 
 def test_a_retired_node_keeps_its_past(fleet):
