@@ -1,7 +1,8 @@
 """Turn one node's events into its faults, its drains and the jobs that they ended. It is pure."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, Optional
 
 from slurm_gpuhealth.export.report_past import loss_of
@@ -59,6 +60,12 @@ class _Sign(NamedTuple):
 class _Episode(NamedTuple):
     signs: list[_Sign]
     drain: Optional[Drain] = None
+
+
+class _Standing(NamedTuple):
+    place: int  # of its fault
+    until: float  # later, the same check shows a new fault
+    struck: bool  # not in observe mode, nor in maintenance
 
 
 def past_of_history(
@@ -136,7 +143,7 @@ def _past(
             reason = node.reason if check_of(node.reason) or not node.report else node.report.reason
             signs.append(_sign(still_open.start, kind, reason))
     episodes = _episodes(sorted(signs, key=lambda sign: sign.time), drains)
-    faults = list(_faults(episodes))
+    faults = _faults(episodes)
     drains = [episode.drain for episode in episodes if episode.drain]
     return NodePast(faults, drains, [_with_cause(run, faults) for run in runs])
 
@@ -169,36 +176,47 @@ def _proofs(signs: Sequence[_Sign]) -> list[_Sign]:
     return sorted(proofs, key=lambda sign: sign.kind != "drained")
 
 
-def _faults(episodes: Sequence[_Episode]) -> Iterator[Fault]:
-    fault: Optional[Fault] = None
-    earlier: list[_Sign] = []
+def _faults(episodes: Sequence[_Episode]) -> list[Fault]:
+    """Count each fault once, however often it is seen and whatever comes in between."""
+    faults: list[Fault] = []
+    standing: dict[str, _Standing] = {}  # by check
+    undrained_at = -math.inf  # of the last sign, while the last fault has no drain
     for signs, drain in episodes:
         if not (proofs := _proofs(signs)):
             continue
-        if fault is None or not _goes_on(fault, earlier, proofs, drain):
-            yield from filter(None, [fault])
-            began = min(sign.time for sign in proofs)
-            fault, earlier = Fault(began, proofs[0].check, (), proofs[0].kind == "observed"), []
-        earlier += proofs
-        fault = fault._replace(drains=(*fault.drains, drain)) if drain else fault
-    yield from filter(None, [fault])
+        first = proofs[0]
+        # What is found once the node is out does not tell why it went out.
+        opening = [sign for sign in proofs if sign.time <= first.time + _ROUNDING]
+        place = _standing_fault(opening, standing)
+        if place is None:
+            if drain or first.time - undrained_at >= _TOGETHER:  # else several GPUs, or Xids
+                began = min(sign.time for sign in opening)
+                # The reason may still name an old fault, beside which a new one has come.
+                new = (sign for sign in opening if _standing_fault([sign], standing) is None)
+                faults.append(Fault(began, next(new, first).check, (), first.kind == "observed"))
+            place = len(faults) - 1
+        if drain:
+            faults[place] = faults[place]._replace(drains=(*faults[place].drains, drain))
+        if place == len(faults) - 1:
+            undrained_at = -math.inf if faults[place].drains else first.time
+        for time, kind, check in sorted(proofs):
+            # With no drain, the breaker held it back, or the node lost its record.
+            until = drain.end + HOUR if drain else math.inf
+            until = time + _OBSERVED_AGAIN if kind == "observed" else until
+            known = standing.get(check)
+            struck = kind == "strike" or bool(known and known.place == place and known.struck)
+            standing[check] = _Standing(place, until, struck)
+    return faults
 
 
-def _goes_on(
-    fault: Fault, earlier: Sequence[_Sign], signs: Sequence[_Sign], drain: Optional[Drain]
-) -> bool:
-    """Return whether these signs are of the last fault, and not of a new one."""
-    time = signs[0].time
-    same_check = not {sign.check for sign in signs}.isdisjoint(sign.check for sign in earlier)
-    struck = any(sign.kind == "strike" for sign in signs)  # which a standing fault never is again
-    if fault.drains:
-        return same_check and not struck and time - fault.drains[-1].end < HOUR
-    since_last = time - earlier[-1].time
-    if drain is None and since_last < _TOGETHER:  # several GPUs, or one Xid after another
-        return True
-    if earlier[-1].kind == "observed":
-        return same_check and since_last < _OBSERVED_AGAIN
-    return same_check and not struck  # the breaker held it back, or the node lost its record
+def _standing_fault(signs: Sequence[_Sign], standing: Mapping[str, _Standing]) -> Optional[int]:
+    """Return the place of the earlier fault that these signs are of, if any."""
+    struck = any(sign.kind == "strike" for sign in signs)  # which a fault is only once
+    for sign in signs:
+        known = standing.get(sign.check)
+        if known and sign.time < known.until and not (known.struck and struck):
+            return known.place
+    return None
 
 
 def _with_cause(run: Run, faults: Sequence[Fault]) -> Run:

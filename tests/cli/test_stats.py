@@ -259,6 +259,27 @@ def test_a_drain_that_a_killed_hook_ended_twice_counts_once(fleet):
         (drain(day(1), 1, "driver", ()) + drain(day(1) + HOUR + 9, 1, "fabric", ()), 2),
         # A fault that is found with a resume is dated just before its own drain's start.
         (drain(day(1), 24) + drain(day(2) - 0.02, None)[:1] + drain(day(2) - 0.01, 1, gpus=()), 2),
+        # A fault stands through a resume, and another comes while the node is out again.
+        (drain(day(1), 1) + drain(day(1) + HOUR + 9, 30, gpus=()) + drain(day(2), None)[:1], 1),
+        # In maintenance a fault is no strike, so it becomes one later.
+        (drain(day(1), 1, gpus=()) + drain(day(1) + HOUR + 9, 1), 1),
+        (drain(day(1), 1) + drain(day(1) + HOUR + 9, 1), 2),
+        # The first fault shows again once the second is repaired.
+        (
+            drain(day(1), 0.1, "driver", ())
+            + drain(day(1) + 400, 0.1)
+            + drain(day(1) + 800, 1, "driver", ()),
+            2,
+        ),
+        # Observe mode records each of two standing faults daily.
+        (
+            [
+                drain(day(number + late), None, check, (), "would-drain")[0]
+                for number in range(1, 8)
+                for check, late in (("pcie-width", 0), ("remap-pending", 0.3))
+            ],
+            2,
+        ),
         # Slurm left the node DOWN after a wait, and after a diagnostic that an admin approved.
         (
             drain(day(1), 2, "fabric", (), "transient")
@@ -273,6 +294,14 @@ def test_a_drain_that_a_killed_hook_ended_twice_counts_once(fleet):
 def test_what_is_one_fault(fleet, events, faults):
     fleet.node("a", events)
     assert fleet.json(*IN_JUNE)["faults"] == faults
+
+
+def test_a_new_fault_is_not_put_down_to_the_old_one_that_the_reason_names(fleet):
+    again = day(1) + HOUR + 9
+    new = drain(again + 2, None, "xid-48")[:1]
+    fleet.node("a", drain(day(1), 1), drain(again, 1, gpus=()), new)
+    causes = fleet.json(*IN_JUNE)["by_cause"]
+    assert {row["cause"]: row["faults"] for row in causes} == {"xid-79": 1, "xid-48": 1}
 
 
 def test_a_run_whose_start_one_node_missed_counts_once(fleet):
