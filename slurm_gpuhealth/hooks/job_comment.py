@@ -5,6 +5,7 @@ does the work, so a job has one writer even if its batch host has died.
 """
 
 import os
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Optional
@@ -12,6 +13,7 @@ from typing import Optional
 from slurm_gpuhealth.fleet.culprit import Run, runs_of
 from slurm_gpuhealth.fleet.job_text import headline
 from slurm_gpuhealth.fleet.load import join_node, read_in_time
+from slurm_gpuhealth.model.clock import MINUTE
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.job import HookJob
 from slurm_gpuhealth.model.report import Fleet, Report
@@ -23,9 +25,11 @@ from slurm_gpuhealth.slurm.env import hook_job
 from slurm_gpuhealth.slurm.job_parts import JobPart, accounted_parts, queued_parts
 from slurm_gpuhealth.slurm.topology import scontrol
 from slurm_gpuhealth.state import fleet_files, reports
+from slurm_gpuhealth.util.files import list_directory
 
 CLAIMS = ".comments"
 PAUSES = (1, 1, 2, 4, 8, 16)  # seconds; for the nodes' verdicts, and again for slurmdbd
+_CLAIM_SECONDS = 10 * MINUTE  # a writer that is still slower only gets company
 _MAX_ASKED = 8  # nodes without a verdict, whose state Slurm is asked for
 
 
@@ -38,9 +42,7 @@ def comment_on_job(context: Context) -> None:
     mark = f"{leader}.{job.restarts}"
     claim = os.path.join(directory, CLAIMS, mark)
     failure = f"job {job.id} gets no AdminComment: {directory}"
-    if not fleet_files.in_time(
-        lambda: fleet_files.claim(directory, CLAIMS, mark), seconds, failure
-    ):
+    if not fleet_files.in_time(lambda: _claim(directory, mark), seconds, failure):
         return
     try:
         run = _joint_verdict(context, job, directory)
@@ -48,7 +50,18 @@ def comment_on_job(context: Context) -> None:
             raise GpuHealthError(f"{failure}: no report has its verdict")
         _write(context, leader, f"attempt {run.attempt}: {headline(run)}")
     finally:  # a node whose epilog comes later may know better
-        fleet_files.in_time(lambda: os.rmdir(claim), seconds, f"cannot remove {claim}")
+        with suppress(GpuHealthError):  # then it expires
+            fleet_files.in_time(lambda: os.rmdir(claim), seconds, claim)
+
+
+def _claim(directory: str, mark: str) -> bool:
+    """Claim the job. First remove the claims of writers that were killed, for any job."""
+    folder = os.path.join(directory, CLAIMS)
+    for name in list_directory(folder):
+        with suppress(OSError):  # another node was quicker
+            if time.time() - os.lstat(os.path.join(folder, name)).st_mtime > _CLAIM_SECONDS:
+                os.rmdir(os.path.join(folder, name))
+    return fleet_files.claim(directory, CLAIMS, mark)
 
 
 def _joint_verdict(context: Context, job: HookJob, directory: str) -> Optional[Run]:

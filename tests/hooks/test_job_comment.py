@@ -1,6 +1,7 @@
 """The verdict in a job's AdminComment. tests/on_slurm/test_job_ids.py has it on a real Slurm."""
 
 import os
+import time
 from unittest import mock
 
 import pytest
@@ -99,3 +100,18 @@ def test_one_node_waits_for_the_others_and_gives_up_on_slurm(simulation, tmp_pat
         publish_and_comment(n1)
     assert tries == [2] * len(job_comment.PAUSES)
     assert not os.listdir(tmp_path / "fleet" / job_comment.CLAIMS)
+
+
+@pytest.mark.parametrize(("age", "writes"), [(60, 0), (3600, 1)])
+def test_a_killed_writers_claim_expires(simulation, tmp_path, monkeypatch, age, writes):
+    job, (node, _) = run(simulation, tmp_path, 1, admin_comment=True)
+    monkeypatch.setenv("SLURM_JOB_ID", str(job))
+    monkeypatch.setattr(job_comment, "put_verdict", put := mock.Mock(return_value=True))
+    claims = tmp_path / "fleet" / job_comment.CLAIMS
+    for mark in (f"{job}.0", "99.0"):
+        (claims / mark).mkdir(parents=True)
+        os.utime(claims / mark, (time.time() - age,) * 2)
+    with node.context() as context:
+        write_report(context)
+        job_comment.comment_on_job(context)
+    assert (put.call_count, len(os.listdir(claims))) == (writes, 0 if writes else 2)
