@@ -26,7 +26,7 @@ _LONGEST_NOTE = 500
 @click.command()
 @click.argument("words", nargs=-1, metavar="[TEXT]")
 @nodes_option("On these nodes, and not this one.")
-@click.option("--clear", is_flag=True, help="Remove the nodes' notes.")
+@click.option("--clear", "--lift", "clear", is_flag=True, help="Remove the nodes' notes.")
 @json_option
 def note(words: Sequence[str], nodes: Optional[Sequence[str]], clear: bool, as_json: bool) -> None:
     """Put a note or a ticket number on nodes, or list the notes.

@@ -40,7 +40,7 @@ from slurm_gpuhealth.state.requests import REQUESTS
     "--for", "seconds", type=Parsed(parse_duration), metavar="TIME", help="Such as 12h or 7d."
 )
 @click.option("--why", metavar="TEXT", help="The reason, shown in the list of silences.")
-@click.option("--lift", is_flag=True, help="End the silence now.")
+@click.option("--lift", "--clear", "lift", is_flag=True, help="End the silence now.")
 @click.option("--all", "of_fleet", is_flag=True, help="List the silences of all nodes.")
 @json_option
 def silence(

@@ -62,7 +62,7 @@ def guard(undo: bool) -> None:
 
 @click.command("clock-cap")
 @click.option("--mhz", type=click.IntRange(100, 100_000), metavar="N", help="The highest clock.")
-@click.option("--lift", is_flag=True, help="Take the cap off.")
+@click.option("--lift", "--clear", "lift", is_flag=True, help="Take the cap off.")
 @click.option("--verify", is_flag=True, help="Change nothing: see whether it holds under load.")
 @json_option
 @over_ssh()

@@ -72,3 +72,13 @@ def test_a_common_command_imports_no_slow_library_that_it_does_not_use(name):
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"rich", "jinja2", "tarfile", "ClusterShell.Task"} & set(loaded)
+
+
+@pytest.mark.parametrize("flag", ["--lift", "--clear"])
+def test_either_word_takes_back_a_silence_or_a_note(fleet, flag):
+    node = fleet.node("n1")
+    fleet.run("silence", "acs", "--for=1h", "--why=x", on=node)
+    fleet.run("note", "ticket 5", on=node)
+    assert fleet.json("silence", "acs", flag, on=node)["silences"] == []
+    assert fleet.json("note", flag, on=node)["notes"] == []
+    assert "goes with neither" in fleet.run("clock-cap", flag, "--verify", on=node, status=2)
