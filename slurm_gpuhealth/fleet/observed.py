@@ -1,6 +1,8 @@
 """Sum up what the nodes in observe mode would have done, and write the settings that follow."""
 
 import json
+import os
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Optional
@@ -9,6 +11,7 @@ from slurm_gpuhealth.checks.catalogue import check_names, draining_checks
 from slurm_gpuhealth.checks.overrides import family_of
 from slurm_gpuhealth.config.parse import unknown_name
 from slurm_gpuhealth.config.schema import Config
+from slurm_gpuhealth.fleet.groups import grouped
 from slurm_gpuhealth.fleet.load import load_reports, read_in_time
 from slurm_gpuhealth.model.clock import MINUTE, within
 from slurm_gpuhealth.model.errors import GpuHealthError
@@ -18,6 +21,7 @@ from slurm_gpuhealth.model.report import Fleet, Report, Skipped
 from slurm_gpuhealth.model.text import shorten
 from slurm_gpuhealth.slurm.hostlist import fold, is_name
 from slurm_gpuhealth.state import fleet_history
+from slurm_gpuhealth.util.textfile import parse_toml, read_text
 
 _WOULD = (WOULD_DRAIN, WOULD_STOP, WOULD_REQUEUE)
 _FEW_NODES, _FEW_SHARE = 3, 0.1  # up to the larger, a check is silenced only where it was hit
@@ -52,6 +56,8 @@ def summarize(
     """Read the fleet directory. Fail if nothing was observed, which would read as no faults."""
     if not config.paths.fleet:
         raise GpuHealthError("this needs the nodes' reports: set paths.fleet")
+    if since >= time.time():
+        raise GpuHealthError("--since is in the future")
     fleet = load_reports(config, nodes, False, ("actions", "silences"))
     reports = {node.name: node.report for node in fleet.nodes if node.report}
     notes: list[str] = []
@@ -88,7 +94,11 @@ def summarize(
 
     everywhere = "*" if nodes is None else _node_set(nodes)
     on_trial = _node_set([*unknown, *(each.node for each in observing)])
+    on_trial = on_trial if enforcing else everywhere
     quiet = _quiet(config, checks, observing) if observing and not notes else []
+    file = config.file or ""
+    taken = _node_sets_in(read_text(file) if os.path.isfile(file) else "")
+    silence = _silence_config(config, checks, len(observing), everywhere, taken)
     return fleet, Summary(
         max(since, min(starts)) if len(starts) == len(reports) else since,
         [report.node for report in observing],
@@ -96,8 +106,8 @@ def summarize(
         unknown,
         checks,
         quiet,
-        _silence_config(config, checks, len(observing), everywhere),
-        _enforce_config(config, quiet, observing, on_trial if enforcing else everywhere),
+        silence,
+        _enforce_config(config, quiet, observing, on_trial, taken, _node_sets_in(silence)),
     )
 
 
@@ -170,7 +180,11 @@ def _quiet(
 
 
 def _silence_config(
-    config: Config, checks: Sequence[CheckSummary], node_count: int, everywhere: str
+    config: Config,
+    checks: Sequence[CheckSummary],
+    node_count: int,
+    everywhere: str,
+    taken: Collection[str],
 ) -> str:
     sections: dict[tuple[str, str], list[str]] = defaultdict(list)
     unknown = []
@@ -185,22 +199,36 @@ def _silence_config(
             sections[where, "checks"].append(f'{summary.check} = "{choice}"')
         else:  # a script of some nodes alone: here its name would make the file invalid
             unknown.append(f"# Set {json.dumps(summary.check)} in the section that defines it.\n")
-    return "".join([*(_section(*key, lines) for key, lines in sections.items()), *unknown])
+    return "".join([*(_section(*key, lines, taken) for key, lines in sections.items()), *unknown])
 
 
 def _enforce_config(
-    config: Config, quiet: Sequence[str], observing: Sequence[Report], everywhere: str
+    config: Config,
+    quiet: Sequence[str],
+    observing: Sequence[Report],
+    everywhere: str,
+    taken: Collection[str],
+    silenced: Collection[str],
 ) -> str:
-    """The list replaces the present one, so it repeats what all these nodes enforce already."""
+    """A list replaces the present one, so it repeats what its nodes enforce already."""
     if not quiet:
         return ""
-    already = set.intersection(*(set(report.enforced.split()) for report in observing))
-    names = {*quiet, *(check for check in already if _is_known(config, check))}
-    listed = sorted(name for name in names if family_of(name) not in names - {name})
-    rows = (
-        " ".join(f'"{name}",' for name in listed[at : at + 5]) for at in range(0, len(listed), 5)
+
+    def lines(already: Iterable[str]) -> tuple[str, ...]:
+        names = {*quiet, *(check for check in already if _is_known(config, check))}
+        listed = [f'"{name}",' for name in sorted(names) if family_of(name) not in names - {name}]
+        rows = ("  " + " ".join(listed[at : at + 5]) for at in range(0, len(listed), 5))
+        return ("enforce = [", *rows, "]")
+
+    alike = grouped(observing, lambda report: frozenset(report.enforced.split()))
+    common = lines(frozenset.intersection(*alike))
+    first = _section(everywhere, "policy", common, taken)
+    taken = {*taken, *silenced}  # the rest must apply after it
+    return first + "".join(
+        _section(_node_set([report.node for report in own]), "policy", lines(already), taken)
+        for already, own in alike.items()
+        if lines(already) != common
     )
-    return _section(everywhere, "policy", ["enforce = [", *(f"  {row}" for row in rows), "]"])
 
 
 def _is_known(config: Config, check: str) -> bool:
@@ -211,6 +239,17 @@ def _node_set(names: Collection[str]) -> str:
     return fold(filter(is_name, names))
 
 
-def _section(nodes: str, table: str, lines: Iterable[str]) -> str:
+def _node_sets_in(text: str) -> set[str]:
+    """Return the node sets that have a section in these settings."""
+    return set(parse_toml(text).get("nodes", ()))
+
+
+def _section(nodes: str, table: str, lines: Iterable[str], taken: Collection[str]) -> str:
     """Return a section for nodes even if it is for all: the file has a [policy] of its own."""
-    return "".join(f"{line}\n" for line in (f'[nodes."{nodes}".{table}]', *lines)) if nodes else ""
+    if not nodes:
+        return ""
+    key = nodes
+    while key in taken:  # TOML allows a table only once, and sections apply in their first order
+        key += ","
+    remark = "" if key == nodes else "  # a comma at the end only makes the name new"
+    return "".join(f"{line}\n" for line in (f'[nodes."{key}".{table}]{remark}', *lines))

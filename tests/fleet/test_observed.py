@@ -205,3 +205,37 @@ def test_nothing_is_quiet_if_the_histories_cannot_be_read(site, monkeypatch):
     result = site.run()
     assert "Input/output error" in result.stderr
     assert "would have" not in result.stdout and "enforce =" not in result.stdout
+
+
+def test_the_settings_can_be_pasted_week_after_week(site):
+    node = site.node("n1")
+    node.config_file.write_text(node.config_file.read_text() + '[nodes."n1"]\nchecks.acs = "off"\n')
+    site.config = node.config_file
+    for check in ("numa", "pcie-width", "fabric"):
+        site.report("n1", **observing(would_drain=check))
+        summary = site.summary()
+        paste(node, summary["silence_config"] + summary["enforce_config"])
+    with node.context() as context:
+        assert context.config.checks.keys() == {"acs", "numa", "pcie-width", "fabric"}
+        assert "fabric" not in context.config.policy.enforce
+
+
+def test_the_settings_take_away_no_check_that_only_some_nodes_enforce(site):
+    canary, other = site.node("n1", enforce=["pcie-width"]), site.node("n2")
+    other.nvml(WIDTH)
+    canary.nvml(PENDING)  # so that it has a section before the one for all nodes
+    for node in (canary, other):
+        node.periodic()
+    summary = site.summary()
+    settings = summary["silence_config"] + summary["enforce_config"]
+    for node in (canary, other):
+        paste(node, settings)
+        with node.context() as context:
+            assert "remap-failed" in context.config.policy.enforce
+            assert ("pcie-width" in context.config.policy.enforce) == (node is canary)
+
+
+def test_no_check_was_quiet_in_the_future(site):
+    site.node("n1")
+    result = site.run("--since", "2999-01-01")
+    assert (result.exit_code, result.stdout) == (2, "") and "future" in result.stderr
