@@ -2,9 +2,10 @@
 
 import functools
 import pwd
+import re
 import time
 from collections.abc import Sequence
-from datetime import date, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any, Optional
 
 import click
@@ -66,11 +67,10 @@ _HEADINGS = {
 
 def _parse_end(text: str) -> float:
     """Parse a moment. A bare date means that day's end."""
-    try:
-        next_day = date.fromisoformat(text) + timedelta(days=1)
-        return datetime.combine(next_day, datetime.min.time()).timestamp()
-    except (ValueError, OverflowError):
-        return parse_moment(text)
+    moment = parse_moment(text)
+    if not re.fullmatch(r"\d{4}-?\d\d-?\d\d", text) or moment > time.time():
+        return moment
+    return (datetime.fromisoformat(text) + timedelta(days=1)).timestamp()
 
 
 def _parse_positive(text: str) -> float:

@@ -160,6 +160,10 @@ def test_periods_add_up_wherever_they_meet(june):
             assert first[key] + second[key] == pytest.approx(whole[key]), (moment, key)
 
 
+def test_seconds_since_1970_are_not_read_as_a_date(june):
+    assert june.json("--until", "1750051200")["until"] == 1750051200  # and not 1750-05-12
+
+
 def test_the_text_and_the_csv(june):
     text = june.run(*IN_JUNE)
     assert text.startswith("2025-06-01T00:00:00 to 2025-07-01T00:00:00: 5 nodes, 120.0 node-days")
@@ -196,6 +200,7 @@ def test_with_no_fault_there_are_only_bounds(fleet):
     assert "lower bounds" in fleet.run()
     assert fleet.json()["node_days"] == pytest.approx(30)
     assert fleet.json("--until", "2999-01-01")["node_days"] == pytest.approx(30)
+    assert fleet.json("--until", "9999-12-31")["node_days"] == pytest.approx(30)
     before = ("--until", "2020-01-01")
     assert fleet.json(*before)["availability"] is None and "No node was" in fleet.run(*before)
 
