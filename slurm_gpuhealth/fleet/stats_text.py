@@ -15,6 +15,7 @@ _FEW_FAULTS = 10
 def total_rows(stats: Stats) -> list[list[str]]:
     total = stats.total
     repairs = f"{format_hours(total.mttr_hours)}, over {pluralize(total.repairs, 'repair')}"
+    repairs = repairs if total.repairs else "no repair has ended" if total.unrepaired else "-"
     still_out = f"; {total.unrepaired:,} still out" if total.unrepaired else ""
     rate = f", or {format_figure(total.faults_per_1000_node_days)} per 1,000 node-days"
     parts = f"{total.gpu_hours_drained:,.1f} drained, {total.gpu_hours_in_jobs:,.1f} in failed jobs"
@@ -22,7 +23,7 @@ def total_rows(stats: Stats) -> list[list[str]]:
         ["Availability", f"{total.availability:.3%}"],
         ["Faults", f"{total.faults:,}{rate if stats.has_rates else ''}"],
         ["MTBF of a node", format_hours(total.mtbf_hours if stats.has_rates else None)],
-        ["Time to repair", (repairs if total.repairs else "-") + still_out],
+        ["Time to repair", repairs + still_out],
         ["Jobs interrupted", f"{total.jobs_interrupted:,}"],
         ["GPU-hours lost", f"{total.gpu_hours_lost:,.1f} ({parts})"],
     ]

@@ -170,6 +170,7 @@ def test_the_text_and_the_csv(june):
     for words in ("95.833%", "24 days", "over 4 repairs; 2 still out", "from only 5 faults"):
         assert words in text
     assert "\nNote: left: silent" in text
+    assert "no repair has ended; 1 still out" in june.run(*IN_JUNE, "-w", "c")
     assert june.run(*IN_JUNE, "-w", "a,b,c", "--csv", "--by", "account").splitlines() == [
         "account,jobs_interrupted,gpu_hours_lost",
         "vision,2,384.0",
