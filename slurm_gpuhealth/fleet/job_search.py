@@ -14,7 +14,7 @@ from slurm_gpuhealth.model.report import Fleet, JobEnd, Report, Skipped
 from slurm_gpuhealth.model.slurm import Job, JobId, SlurmError, UnknownJob
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.slurm.job_parts import JobPart, accounted_parts, queued_parts
-from slurm_gpuhealth.slurm.topology import scontrol
+from slurm_gpuhealth.slurm.scontrol import scontrol
 from slurm_gpuhealth.state import fleet_history
 
 _TABLES = ("faults", "actions", "jobs", "open_jobs", "load")

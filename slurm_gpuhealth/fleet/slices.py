@@ -24,7 +24,8 @@ from slurm_gpuhealth.model.slices import Block, Reservation, Slice, Swap
 from slurm_gpuhealth.model.slurm import SlurmError, SlurmUnreachable
 from slurm_gpuhealth.model.text import pluralize, shorten
 from slurm_gpuhealth.slurm import reservations
-from slurm_gpuhealth.slurm.topology import ask_blocks, scontrol
+from slurm_gpuhealth.slurm.scontrol import scontrol
+from slurm_gpuhealth.slurm.topology import ask_blocks
 from slurm_gpuhealth.util import log
 
 T = TypeVar("T")

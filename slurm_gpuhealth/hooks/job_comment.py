@@ -23,7 +23,7 @@ from slurm_gpuhealth.slurm import hostlist
 from slurm_gpuhealth.slurm.admin_comment import put_verdict
 from slurm_gpuhealth.slurm.env import hook_job
 from slurm_gpuhealth.slurm.job_parts import JobPart, accounted_parts, queued_parts
-from slurm_gpuhealth.slurm.topology import scontrol
+from slurm_gpuhealth.slurm.scontrol import scontrol
 from slurm_gpuhealth.state import fleet_files, reports
 from slurm_gpuhealth.util.files import list_directory
 

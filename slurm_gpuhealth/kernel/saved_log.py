@@ -14,7 +14,6 @@ from slurm_gpuhealth.kernel.kmsg import FIRST_USER_PRIORITY, MAX_RECORD_BYTES, u
 from slurm_gpuhealth.kernel.prefilter import KEYWORDS
 from slurm_gpuhealth.kernel.storms import fold_storms, likely_in
 from slurm_gpuhealth.model.kernel import KernelEvent, KernelRecord
-from slurm_gpuhealth.util.logfile import read_blocks
 
 # Dates are known by their digits alone, so that every locale reads the same.
 _STAMP = rb"\[(?=[^\]\n]{0,48}\d[.:]\d\d)[^\]\n]{1,64}\]:?"
@@ -100,11 +99,6 @@ class SavedLog:
         if events:
             self.has_records, self.foreign = True, False
         return events
-
-
-def events_in_file(path: str) -> list[KernelEvent]:
-    """Return the events of a saved log, from any machine. "-" is standard input."""
-    return SavedLog(read_blocks(path)).events()
 
 
 def records_in(blocks: Iterable[bytes]) -> Iterator[KernelRecord]:

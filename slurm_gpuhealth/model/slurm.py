@@ -99,7 +99,6 @@ class Job(NamedTuple):
     restarts: int = 0
     nodes: tuple[str, ...] = ()  # during the epilog, only those that have not finished theirs
     batch_host: str = ""
-    whole_node: bool = False
     stdout: Optional[str] = None  # absolute; None unless it is a batch job
     stderr: Optional[str] = None
     work_dir: str = ""

@@ -11,7 +11,7 @@ from slurm_gpuhealth.network.jobs import interruptible
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.slurm.env import hook_job
 from slurm_gpuhealth.slurm.hostlist import expand
-from slurm_gpuhealth.slurm.topology import scontrol
+from slurm_gpuhealth.slurm.scontrol import scontrol
 from slurm_gpuhealth.util import log
 
 _LIMIT = f"{TEST_JOB_PREFIX}network-test-limit"

@@ -15,7 +15,7 @@ from slurm_gpuhealth.model.text import printable, shorten
 from slurm_gpuhealth.network.jobs import obstacle, read_nodes
 from slurm_gpuhealth.slurm import reservations
 from slurm_gpuhealth.slurm.hostlist import fold
-from slurm_gpuhealth.slurm.topology import scontrol
+from slurm_gpuhealth.slurm.scontrol import scontrol
 from slurm_gpuhealth.util import log
 
 

@@ -16,8 +16,8 @@ from slurm_gpuhealth.network.model import Device, Measurement, NetworkReport
 from slurm_gpuhealth.network.nccl_output import parse_table
 from slurm_gpuhealth.network.plan import Round, run_rounds
 from slurm_gpuhealth.network.verdict import conclude
-from slurm_gpuhealth.slurm.scontrol import fields_of
-from slurm_gpuhealth.slurm.topology import ask_blocks, scontrol
+from slurm_gpuhealth.slurm.scontrol import fields_of, scontrol
+from slurm_gpuhealth.slurm.topology import ask_blocks
 
 Progress = Callable[[str, int, int], None]  # what runs, its jobs that have ended, and all
 

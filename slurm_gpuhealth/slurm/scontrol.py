@@ -5,6 +5,7 @@ import re
 import time
 from typing import Optional
 
+from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.slurm import Job, NodeState, SlurmError, UnknownJob
 from slurm_gpuhealth.slurm import answers, hostlist
 from slurm_gpuhealth.slurm.env import exit_of, number
@@ -17,7 +18,7 @@ from slurm_gpuhealth.util import command
 _PREFERENCES = ("SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_BITSTR_LEN", "SLURM_DEBUG")
 _JOB_FIELDS = (
     "JobID ArrayJobID ArrayTaskID Name UserName UserID State Reason exit_code BatchFlag Requeue "
-    "RestartCnt NodeList BatchHost OverSubscribe StdOut StdErr WorkDir StartTime EndTime "
+    "RestartCnt NodeList BatchHost StdOut StdErr WorkDir StartTime EndTime "
     "TimeUsed PreemptTime DerivedEC HetJobID admin_comment Account"
 )
 _LEADERS_FIELDS = ("stdout", "stderr", "fixed_paths", "requeue_allowed", "requeued_attempts")
@@ -153,6 +154,11 @@ class Scontrol:
         return outcome.stdout
 
 
+def scontrol(config: Config) -> Scontrol:
+    """Return an scontrol client with the deadline of one request."""
+    return Scontrol(time.monotonic() + config.limits.slurm_seconds, config.slurm.bin_dir)
+
+
 def fields_of(text: str) -> dict[str, str]:
     """Parse the Key=value words of a record that holds no free text; "" for what is unset."""
     return {key: "" if value == "(null)" else value for key, value in _FIELD.findall(text)}
@@ -258,7 +264,6 @@ def _job(fields: dict[str, str]) -> Job:
         restarts=number(fields["RestartCnt"]) or 0,
         nodes=hostlist.expand(given("NodeList")),
         batch_host=given("BatchHost"),
-        whole_node=fields["OverSubscribe"] == "NO",
         stdout=given("StdOut"),
         stderr=given("StdErr"),
         work_dir=fields["WorkDir"],

@@ -1,20 +1,14 @@
 """Find the cluster's blocks: racks, NVLink domains or TPU sub-blocks."""
 
-import time
 from collections.abc import Mapping
 
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.slurm import SlurmError
 from slurm_gpuhealth.slurm import hostlist
-from slurm_gpuhealth.slurm.scontrol import Scontrol, leaves
+from slurm_gpuhealth.slurm.scontrol import leaves, scontrol
 
 Blocks = Mapping[str, tuple[str, ...]]
-
-
-def scontrol(config: Config) -> Scontrol:
-    """Return an scontrol client with the deadline of one request."""
-    return Scontrol(time.monotonic() + config.limits.slurm_seconds, config.slurm.bin_dir)
 
 
 def read_blocks(config: Config) -> Blocks:

@@ -35,13 +35,12 @@ class Outcome(NamedTuple):
         return lines[-1].strip() if lines else f"exit status {self.status}"
 
 
-def find_program(name: str, more_directories: Sequence[str] = ()) -> Optional[str]:
-    """Find a program in PATH, the given directories or the system's; never in relative ones."""
+def find_program(name: str) -> Optional[str]:
+    """Find a program in PATH or the system's directories; never in relative ones."""
     if os.sep in name:
         candidates = [name]
     else:
-        directories = [*os.environ.get("PATH", "").split(":"), *more_directories]
-        directories += SYSTEM_PATH.split(":")
+        directories = [*os.environ.get("PATH", "").split(":"), *SYSTEM_PATH.split(":")]
         candidates = [
             os.path.join(directory, name) for directory in directories if os.path.isabs(directory)
         ]

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from slurm_gpuhealth.classify.run import ExitInfo, classify_files, classify_job, load_signatures
-from slurm_gpuhealth.kernel.saved_log import events_in_file
 from slurm_gpuhealth.model.errors import GpuHealthError
 from tests.support import job_logs as log
+from tests.support.saved_logs import events_in_file
 from tests.support.shared_data import DATA, needs_data
 
 STORY = "\n".join((log.steps(3), log.PEER_LOST, log.TRACEBACK, log.OOM, log.TIMEOUT, ""))

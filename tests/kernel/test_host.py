@@ -2,8 +2,8 @@
 
 import pytest
 
-from slurm_gpuhealth.kernel.saved_log import events_in_file
 from tests.support.kernel_lines import SAMPLES, events_of
+from tests.support.saved_logs import events_in_file
 from tests.support.shared_data import DATA, needs_data
 
 READ_ONLY = "EXT4-fs ({}): Remounting filesystem read-only".format

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from slurm_gpuhealth.kernel.boots import BOOT, split_boots
-from slurm_gpuhealth.kernel.saved_log import SavedLog, events_in_file
+from slurm_gpuhealth.kernel.saved_log import SavedLog
 from tests.support.kernel_lines import FELL_OFF, JOURNAL_FORMS, journal_entry, xid
+from tests.support.saved_logs import events_in_file
 
 
 def saved(text, size=5000):

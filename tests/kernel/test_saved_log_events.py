@@ -4,8 +4,8 @@ import pytest
 
 from slurm_gpuhealth.kernel import storms
 from slurm_gpuhealth.kernel.events import root_cause
-from slurm_gpuhealth.kernel.saved_log import events_in_file
 from tests.support.kernel_lines import SAMPLES, xid
+from tests.support.saved_logs import events_in_file
 from tests.support.shared_data import DATA, expectations, needs_data
 
 

@@ -9,7 +9,7 @@ import pytest
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.fleet import slices
 from slurm_gpuhealth.slurm import reservations
-from slurm_gpuhealth.slurm.topology import scontrol
+from slurm_gpuhealth.slurm.scontrol import scontrol
 from tests.support.cluster import needs_slurm
 from tests.support.site import Site
 from tests.support.topology import cluster_with_blocks

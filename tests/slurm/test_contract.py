@@ -419,7 +419,6 @@ def test_reads_a_job(slurm, cluster):
         "restarts": 0,
         "nodes": ("n1", "n2"),
         "batch_host": "n1",
-        "whole_node": True,
         "stdout": f"{cluster.work}/slurm-{job_id}.out",
         "stderr": f"{cluster.work}/errors",
         "work_dir": str(cluster.work),

@@ -155,8 +155,7 @@ class FakeSlurm:
         node, jobs = self._node(name), self._jobs_on(name)
         running = [job for job in jobs if job.state == "RUNNING"]
         completing = any(job.id in self._completing for job in jobs)
-        use = "ALLOCATED" if any(job.whole_node for job in running) else "MIXED"
-        base = "DOWN" if node.down else use if running else "IDLE"
+        base = "DOWN" if node.down else "MIXED" if running else "IDLE"
         flags = [base, completing and "COMPLETING", node.drained and "DRAIN", node.reboot]
         flags += sorted(node.flags)
         out = node.drained or node.down or node.reboot

@@ -25,7 +25,6 @@ from slurm_gpuhealth.demo.node import simulated_node
 from slurm_gpuhealth.diag.dcgm import diagnose_file
 from slurm_gpuhealth.kernel.events import kernel_events
 from slurm_gpuhealth.kernel.kmsg import read_since
-from slurm_gpuhealth.kernel.saved_log import events_in_file
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.verdict import Verdict
 from slurm_gpuhealth.network.accept import figures, loopback, protocol, rules
@@ -48,6 +47,7 @@ from tests.support import (
 )
 from tests.support.flight_recorder import parallel_3d
 from tests.support.kernel_lines import JOURNAL_FORMS, journal_entry
+from tests.support.saved_logs import events_in_file
 from tests.support.smi_dumps import text_dump, xml_dump
 
 _descriptor, _FILE = tempfile.mkstemp(prefix="gpuhealth-fuzz-")

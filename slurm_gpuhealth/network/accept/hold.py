@@ -30,7 +30,7 @@ from slurm_gpuhealth.node.ownership import PROLOG_FAILED
 from slurm_gpuhealth.slurm import reservations
 from slurm_gpuhealth.slurm.hostlist import fold
 from slurm_gpuhealth.slurm.programs import find_slurm_program
-from slurm_gpuhealth.slurm.topology import scontrol
+from slurm_gpuhealth.slurm.scontrol import scontrol
 from slurm_gpuhealth.util import command
 
 _PREFIX = f"{TEST_JOB_PREFIX}accept-"
