@@ -1,13 +1,22 @@
 """Tell whether a reset or a diagnostic of ours still has the GPUs."""
 
+from slurm_gpuhealth.model.clock import MINUTE, within
 from slurm_gpuhealth.model.finding import Finding
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.state.files import RESETTING, LockName
+
+_LONGEST_RESET_SECONDS = 30 * MINUTE
 
 
 def is_resetting(context: Context) -> bool:
     """Return whether a worker is in a reset now. A killed one leaves its flag, but not its lock."""
     return context.state.has(RESETTING) and _is_locked(context, "worker")
+
+
+def guard_must_wait(context: Context) -> bool:
+    """Return whether the guard must leave NVML to a reset. One that hangs must not blind it."""
+    began = context.state.flag_time(RESETTING)
+    return within(began, context.clock.time(), _LONGEST_RESET_SECONDS) and is_resetting(context)
 
 
 def gpu_busy(context: Context, in_worker: bool = False) -> tuple[Finding, ...]:

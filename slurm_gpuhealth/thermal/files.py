@@ -1,16 +1,12 @@
 """The guard's small files in the state directory."""
 
-import os
-import time
 from typing import Any, NamedTuple, Optional
 
-from slurm_gpuhealth.model.clock import MINUTE, within
 from slurm_gpuhealth.state import documents
-from slurm_gpuhealth.state.files import CLOCK_CAP, KERNEL_TALLY, LAST_BOOT, RESETTING, State
+from slurm_gpuhealth.state.files import CLOCK_CAP, KERNEL_TALLY, LAST_BOOT, State
 from slurm_gpuhealth.util import log
 
 _PRIVATE = (LAST_BOOT, KERNEL_TALLY)  # they hold kernel lines, and must outlast a power cut
-_LONGEST_RESET_SECONDS = 30 * MINUTE
 
 
 class ClockCap(NamedTuple):
@@ -31,16 +27,6 @@ def save(state: State, name: str, value: Any) -> bool:
         log.error(f"cannot write {state.path(name)}: {error.strerror}")
         return False
     return True
-
-
-def is_resetting(state: State) -> bool:
-    """Return whether a GPU reset runs. Ignore the flag file of a killed reset or an old boot."""
-    try:
-        marked_at = os.lstat(state.path(RESETTING)).st_mtime
-    except OSError:
-        return False
-    uptime = time.clock_gettime(time.CLOCK_BOOTTIME)
-    return within(marked_at, time.time(), min(uptime, _LONGEST_RESET_SECONDS))
 
 
 def active_cap(state: State, boot_id: str) -> Optional[int]:

@@ -4,8 +4,8 @@ import os
 import time
 from typing import Optional
 
+from slurm_gpuhealth.node.busy import guard_must_wait
 from slurm_gpuhealth.node.context import Context
-from slurm_gpuhealth.thermal import files
 from slurm_gpuhealth.thermal.model import GpuReading, GpuUsers, ThermalReading
 from slurm_gpuhealth.thermal.sensors import (
     Zone,
@@ -40,7 +40,7 @@ class SensorReader:
             self._rescan()
         timeout = self._interval * _LATE if self._cycle else _FIRST_SECONDS
         self._cycle += 1
-        resetting = files.is_resetting(self._context.state)
+        resetting = guard_must_wait(self._context)
         if resetting:
             feed.close()
             time.sleep(self._interval)

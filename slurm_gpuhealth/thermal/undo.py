@@ -9,6 +9,7 @@ from typing import Optional
 from slurm_gpuhealth.collectors.sysfs import read_boot_id
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.event import Event
+from slurm_gpuhealth.node.busy import guard_must_wait
 from slurm_gpuhealth.node.context import Context
 from slurm_gpuhealth.state import documents
 from slurm_gpuhealth.state.files import GUARD_UNDO
@@ -56,7 +57,7 @@ def undo(context: Context, record: AppliedLimits) -> bool:
     events = release(context, record)
     rest = AppliedLimits(record.boot_id, gpus=record.gpus)
     files.save(state, GUARD_UNDO, None if rest.empty else rest)
-    if rest.gpus and not files.is_resetting(state):
+    if rest.gpus and not guard_must_wait(context):
         cap = files.active_cap(state, record.boot_id)
         outcome = set_clocks(dict.fromkeys(rest.gpus, cap), _CLOCK_SECONDS)
         if outcome.failure:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from slurm_gpuhealth.node.busy import guard_must_wait
 from slurm_gpuhealth.state.files import RESETTING
 from slurm_gpuhealth.thermal.reader import SensorReader
 from tests.support.cluster import needs_slurm
@@ -239,11 +240,13 @@ def test_it_closes_nvml_for_a_reset_and_then_sets_the_cap_again(guarded):
 
     node.let_cycles_pass(1)
     assert holds_nvml()
-    node.context().state.set_flag(RESETTING)
-    node.wait_for_cycles(2)
-    wait_for(lambda: not holds_nvml())
-    node.nvml("0.locked_mhz=0")
-    node.context().state.clear_flag(RESETTING)
+    state = node.context().state
+    with state.lock("worker"):
+        state.set_flag(RESETTING)
+        node.wait_for_cycles(2)
+        wait_for(lambda: not holds_nvml())
+        node.nvml("0.locked_mhz=0")
+        state.clear_flag(RESETTING)
     wait_for(lambda: node.locked_mhz == 2000)
 
     node.zone(89)
@@ -262,6 +265,18 @@ def test_a_flag_file_that_a_dead_reset_left_does_not_blind_it(guarded):
     wait_for(lambda: is_paused(*work) and node.locked_mhz)
     node.stop_guard()
     wait_for(lambda: all_is_back(node, work))
+
+
+@pytest.mark.parametrize(
+    ("alive", "minutes", "waits"), [(True, 1, True), (False, 1, False), (True, 60, False)]
+)
+def test_it_waits_for_no_reset_that_is_dead_or_hung(guarded, alive, minutes, waits):
+    node = guarded()
+    context = node.context()
+    context.state.set_flag(RESETTING)
+    os.utime(node.state / RESETTING, (0, time.time() - 60 * minutes))
+    with context.state.lock("worker" if alive else "periodic"):
+        assert guard_must_wait(context) is waits
 
 
 def test_the_first_sample_waits_for_no_driver(guarded):
