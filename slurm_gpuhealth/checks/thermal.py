@@ -15,7 +15,7 @@ _NEAR_LIMIT_C = 3
 _NEAR_SLOWDOWN_C = 5
 _HOT_WITHOUT_LIMIT_C = 90
 _USUAL_MEMORY_LIMIT_C = 95
-_ABSURD_C = 200
+ABSURD_C = 200
 
 
 @check(
@@ -82,10 +82,10 @@ def software_slowdown(gpu: Gpu, node: CheckInput) -> GpuResult:
 @each_gpu
 def gpu_hot(gpu: Gpu, node: CheckInput) -> GpuResult:
     heat = gpu.thermal
-    if heat.margin_c is not None and abs(heat.margin_c) < _ABSURD_C:
+    if heat.margin_c is not None and abs(heat.margin_c) < ABSURD_C:
         near = heat.margin_c <= _NEAR_LIMIT_C
         return f"{heat.margin_c} C left to its limit{_at(gpu)}" if near else None
-    if heat.gpu_c is None or heat.gpu_c >= _ABSURD_C:
+    if heat.gpu_c is None or heat.gpu_c >= ABSURD_C:
         return NOT_CHECKED
     if heat.slowdown_c:
         near = heat.gpu_c >= heat.slowdown_c - _NEAR_SLOWDOWN_C
@@ -104,7 +104,7 @@ def gpu_hot(gpu: Gpu, node: CheckInput) -> GpuResult:
 @each_gpu
 def memory_hot(gpu: Gpu, node: CheckInput) -> GpuResult:
     celsius, limit = gpu.thermal.memory_c, gpu.thermal.memory_max_c or _USUAL_MEMORY_LIMIT_C
-    if celsius is None or celsius >= _ABSURD_C:
+    if celsius is None or celsius >= ABSURD_C:
         return NOT_CHECKED
     return f"memory at {celsius} C of {limit} C" if celsius >= limit - _NEAR_LIMIT_C else None
 

@@ -298,7 +298,7 @@ def _read_state(gpu: Gpu, device: Device, with_link_errors: bool) -> Gpu:
         fabric=read_fabric(device),
         memory=read_memory(device, fields),
         thermal=_read_thermal(device, fields),
-        processes=_read_processes(device),
+        processes=read_processes(device),
         counters={name: value for name, value in counters.items() if value is not None},
     )
     return gpu._replace(
@@ -400,7 +400,7 @@ def _count_mig_instances(device: Device) -> Optional[int]:
     return None if places is None else count
 
 
-def _read_processes(device: Device) -> Optional[tuple[Process, ...]]:
+def read_processes(device: Device) -> Optional[tuple[Process, ...]]:
     running = device.get("ComputeRunningProcesses_v3")
     if running is None:
         running = device.get("ComputeRunningProcesses_v2")

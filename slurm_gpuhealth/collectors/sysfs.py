@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from typing import Optional
 
 from slurm_gpuhealth.model.snapshot import BusGpu, Host, Pcie, RdmaPort, pci_address
-from slurm_gpuhealth.util.files import link_name, list_directory, read_number, read_small
+from slurm_gpuhealth.util.files import (
+    link_name,
+    list_directory,
+    read_first_number,
+    read_number,
+    read_small,
+)
 
 _VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel", 0x1DA3: "habana", 0x1AE0: "google"}
 _VGA, _3D, _OTHER_DISPLAY, _ACCELERATOR = 0x0300, 0x0302, 0x0380, 0x1200
@@ -161,7 +167,6 @@ def read_device_access(sysfs: str) -> dict[int, bool]:
 def read_host(sysfs: str, proc: str) -> Host:
     dmi = f"{sysfs}/class/dmi/id"
     product = read_small(f"{dmi}/product_name")
-    uptime = (read_small(f"{proc}/uptime") or "").partition(" ")[0]
     cpu_max_mhz, cpu_limit_mhz = _most_limited_cpu(f"{sysfs}/devices/system/cpu")
     return Host(
         name=os.uname().nodename,
@@ -170,7 +175,7 @@ def read_host(sysfs: str, proc: str) -> Host:
         product=product,
         serial=read_small(f"{dmi}/product_serial"),
         boot_id=read_boot_id(proc),
-        uptime_seconds=float(uptime) if uptime.replace(".", "", 1).isdecimal() else None,
+        uptime_seconds=read_first_number(f"{proc}/uptime"),
         virtual=_is_virtual(f"{read_small(f'{dmi}/sys_vendor') or ''} {product or ''}".lower()),
         confined=not all(read_device_access(sysfs).values()),
         cpu_max_mhz=cpu_max_mhz,
@@ -277,18 +282,13 @@ def _read_port(path: str, device: str, number: str, names: Sequence[str]) -> Rdm
         active=state.startswith("active") if state else None,
         state=state,
         link_layer=read_small(f"{port}/link_layer"),
-        rate_gbps=_rate(read_small(f"{port}/rate") or ""),
+        rate_gbps=read_first_number(f"{port}/rate"),
         mtu=_mtu(f"{path}/device/net", int(number) if number.isdecimal() else 1),
         firmware=read_small(f"{path}/fw_ver"),
         board=read_small(f"{path}/board_id"),
         bus_id=pci_address(link_name(f"{path}/device") or ""),
         counters={name: value for name, value in counters.items() if value is not None},
     )
-
-
-def _rate(text: str) -> Optional[float]:
-    number = text.partition(" ")[0]
-    return float(number) if number.replace(".", "", 1).isdecimal() else None
 
 
 def _mtu(interfaces: str, port: int) -> Optional[int]:

@@ -5,12 +5,12 @@ from statistics import median
 from typing import Optional
 
 from slurm_gpuhealth.checks.external import STRESS_COUNTERS, STRESS_ERROR, STRESS_HOT
+from slurm_gpuhealth.checks.thermal import ABSURD_C
 from slurm_gpuhealth.diag.stress_model import StressResult
 from slurm_gpuhealth.model.finding import Finding
 from slurm_gpuhealth.model.snapshot import Gpu
 
 _TOO_HOT_WITHOUT_LIMIT_C = 95
-_ABSURD_C = 200
 _THERMAL_SLOWDOWNS = frozenset(("sw-thermal", "hw-thermal"))  # the power cap is what load is for
 _COUNTERS = {
     "link_errors": "link errors",
@@ -23,11 +23,11 @@ def too_hot(gpu: Gpu) -> Optional[str]:
     """Return why the load must end at once, or None."""
     heat = gpu.thermal
     limit = heat.slowdown_c or _TOO_HOT_WITHOUT_LIMIT_C
-    if heat.gpu_c is not None and limit <= heat.gpu_c < _ABSURD_C:
+    if heat.gpu_c is not None and limit <= heat.gpu_c < ABSURD_C:
         return f"reached {heat.gpu_c} C"
-    if heat.margin_c is not None and -_ABSURD_C < heat.margin_c < 0:
+    if heat.margin_c is not None and -ABSURD_C < heat.margin_c < 0:
         return f"went {-heat.margin_c} C past its limit"
-    if heat.memory_max_c and heat.memory_max_c < (heat.memory_c or 0) < _ABSURD_C:
+    if heat.memory_max_c and heat.memory_max_c < (heat.memory_c or 0) < ABSURD_C:
         return f"reached {heat.memory_c} C in its memory"
     return "slowed down in hardware for heat" if "hw-thermal" in (gpu.slowdowns or ()) else None
 
@@ -70,7 +70,7 @@ def with_readings(result: StressResult, readings: Sequence[Gpu]) -> StressResult
 
 def _hottest(readings: Sequence[Gpu]) -> Optional[int]:
     read = (gpu.thermal.gpu_c for gpu in readings)
-    return max((celsius for celsius in read if celsius and celsius < _ABSURD_C), default=None)
+    return max((celsius for celsius in read if celsius and celsius < ABSURD_C), default=None)
 
 
 def _growth(before: Optional[int], after: Optional[int]) -> int:

@@ -8,7 +8,7 @@ from slurm_gpuhealth.checks.external import STRESS_ERROR, STRESS_SLOW, WRONG_RES
 from slurm_gpuhealth.config.schema import Active
 from slurm_gpuhealth.diag.result import DiagResult
 from slurm_gpuhealth.diag.stress_model import StressResult, StressRun
-from slurm_gpuhealth.model.finding import Finding
+from slurm_gpuhealth.model.finding import Finding, faults_first
 from slurm_gpuhealth.model.gpu_models import model_of
 from slurm_gpuhealth.model.text import pluralize
 
@@ -43,7 +43,7 @@ def stress_findings(
 
 def summarize_stress(run: StressRun, findings: Sequence[Finding]) -> DiagResult:
     """Return the result of a run, given its findings after overrides."""
-    findings = tuple(sorted(findings, key=lambda finding: finding.severity != "fail"))
+    findings = faults_first(findings)
     if findings and findings[0].severity == "fail":
         return DiagResult("fail", _describe(findings[0]), findings)
     for result in run.gpus:

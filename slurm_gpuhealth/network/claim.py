@@ -32,18 +32,18 @@ def claim_nodes(
     names: Sequence[str],
     reservation: Optional[str] = None,
     seconds: float = 2 * HOUR,
-    also: Callable[[NodeState], bool] = lambda node: False,
+    may_undrain: Callable[[NodeState], bool] = lambda node: False,
 ) -> Iterator[Claim]:
     """Yield the idle nodes, in the given reservation or in one of ours that ends with the block.
 
-    A drained node is among them if `also` says so; the caller then has to undrain it.
+    A drained node is among them if `may_undrain` says so; the caller then has to undrain it.
     Observe mode reserves nothing. Neither can a user who is not Slurm's operator.
     """
-    states = read_nodes(config)
-    if unknown := [name for name in names if name not in states]:
-        raise GpuHealthError(f"{shorten(fold(unknown), 100)}: Slurm knows no such node")
+    states = read_nodes(config, names)
     reserved = _reserved_nodes(config, reservation)
-    taken = {name: states[name]._replace(drained=False) for name in names if also(states[name])}
+    taken = {
+        name: states[name]._replace(drained=False) for name in names if may_undrain(states[name])
+    }
     whys = {
         name: _why_not(taken.get(name, states[name]), reserved.get(name), reservation)
         for name in names
@@ -98,6 +98,13 @@ def release(config: Config, name: str) -> None:
             time.sleep(0.5)
 
 
+def why_not_idle(node: NodeState) -> str:
+    """Return why a test would have to wait for the node, or ""."""
+    if node.unreachable or node.rebooting:
+        return "it is unreachable, powered down or about to reboot"
+    return "it is busy" if node.busy and not node.only_completing else ""
+
+
 def _reserved_nodes(config: Config, only: Optional[str]) -> dict[str, str]:
     """Return the reservation that each node is in now. A node's own state shows that late."""
     now = time.time()
@@ -109,12 +116,8 @@ def _reserved_nodes(config: Config, only: Optional[str]) -> dict[str, str]:
 
 
 def _why_not(node: NodeState, reserved_in: Optional[str], reservation: Optional[str]) -> str:
-    if why := obstacle(node):
+    if why := obstacle(node) or why_not_idle(node):
         return why
-    if node.unreachable or node.rebooting:
-        return "it is unreachable, powered down or about to reboot"
-    if node.busy and not node.only_completing:
-        return "it is busy"
     if reserved_in == reservation:
         return ""
     if reserved_in:

@@ -6,12 +6,13 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Literal, NamedTuple, Optional
 
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.clock import MINUTE
+from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.slurm import TEST_JOB_PREFIX, NodeState
 from slurm_gpuhealth.model.text import printable, shorten
 from slurm_gpuhealth.slurm.client import connect
@@ -56,10 +57,13 @@ class JobResult(NamedTuple):
     silent_seconds: float = 0  # at its end, since it last printed
 
 
-def read_nodes(config: Config) -> dict[str, NodeState]:
-    """Return every node that Slurm knows."""
+def read_nodes(config: Config, required: Iterable[str] = ()) -> dict[str, NodeState]:
+    """Return every node that Slurm knows. Raise GpuHealthError if a required one is missing."""
     slurm = connect(config.slurm.backend, config.limits.slurm_seconds, config.slurm.bin_dir)
-    return {node.name: node for node in slurm.nodes()}
+    states = {node.name: node for node in slurm.nodes()}
+    if unknown := [name for name in required if name not in states]:
+        raise GpuHealthError(f"{shorten(fold(unknown), 100)}: Slurm knows no such node")
+    return states
 
 
 def obstacle(node: Optional[NodeState]) -> str:

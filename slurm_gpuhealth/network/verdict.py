@@ -59,7 +59,7 @@ class _Judge:
         pairs = evidence.pairs_of(node)
         passes = [each for each in pairs if each.grade == "pass"] or pairs
         gbps = max((each.test.busbw_gbps or 0 for each in passes), default=0) or None
-        against = self._case_against(node)
+        against = self._failing_tests(node)
         if against and not self._set_up:
             grade = next(grade for grade in _CHECKS if any(e.grade == grade for e in against))
             partners = len({each.partner(node) for each in against})
@@ -74,7 +74,7 @@ class _Judge:
         note = "its speed is not judged: there is no other pair, and no floor" if unjudged else ""
         return NodeVerdict(node, "pass", note, gbps)
 
-    def _case_against(self, node: str) -> list[Graded]:
+    def _failing_tests(self, node: str) -> list[Graded]:
         """Return the tests that fail the node, if any do."""
         evidence = self._evidence
         for scope in PAIR_SCOPES:
@@ -110,7 +110,7 @@ class _Judge:
         for scope in PAIR_SCOPES:
             tests = [] if node in evidence.passed[scope] else evidence.tests[scope][node]
             if node in evidence.good:
-                tests = [each for each in tests if not self._case_against(each.partner(node))]
+                tests = [each for each in tests if not self._failing_tests(each.partner(node))]
             if tests:
                 words = self._words(tests, " across blocks" if scope == "across" else " in pairs")
                 if not any(each.bad for each in tests):
@@ -119,7 +119,9 @@ class _Judge:
                     return f"{words}, but the cause may be its block's uplinks"
                 return f"{words}, but not with two partners that passed"
         wrong = (each for each in trouble if each.grade == "wrong")
-        if alone[0].grade == "wrong" or any(not self._case_against(e.partner(node)) for e in wrong):
+        if alone[0].grade == "wrong" or any(
+            not self._failing_tests(e.partner(node)) for e in wrong
+        ):
             return "one of its tests gave wrong results, and others did not; test it again"
         return ""
 
@@ -127,7 +129,7 @@ class _Judge:
         """Yield each block none of whose nodes does well, where those of other blocks do."""
         evidence = self._evidence
         for block, nodes in evidence.members.items():
-            if not block or len(nodes) < 2 or any(map(self._case_against, nodes)):
+            if not block or len(nodes) < 2 or any(map(self._failing_tests, nodes)):
                 continue
             for scope in PAIR_SCOPES:
                 bad = [[each for each in evidence.tests[scope][n] if each.bad] for n in nodes]

@@ -14,13 +14,8 @@ from slurm_gpuhealth.thermal.model import KernelLine, KernelTally
 
 LAST_LINES = 5
 
-
 _MAX_KINDS = 2000
-
-
 _LINE_LENGTH = 300
-
-
 _NUMBER = re.compile(r"\b(?:0x)?[0-9a-f]{8,16}\b|0x[0-9a-fA-F]+|\d+")
 
 

@@ -14,6 +14,7 @@ from slurm_gpuhealth.collectors.nvml_gpu import (
     read_clock,
     read_max_clock,
     read_power,
+    read_processes,
     read_slowdowns,
     read_temperature,
 )
@@ -113,9 +114,7 @@ class _GpuReader:
             )
 
     def _read_users(self, device: Device, full: bool) -> Optional[list[GpuUser]]:
-        running = device.get("ComputeRunningProcesses_v3")
-        if running is None:
-            running = device.get("ComputeRunningProcesses_v2")
+        running = read_processes(device)
         if running is None:
             return None
         if full and running:
@@ -124,11 +123,6 @@ class _GpuReader:
             }
         index = self.reading.heat.index
         return [
-            GpuUser(
-                process.pid,
-                index,
-                (process.usedGpuMemory or 0) >> 20,
-                self._busy.get(process.pid, 0),
-            )
+            GpuUser(process.pid, index, process.used_mib or 0, self._busy.get(process.pid, 0))
             for process in running
         ]

@@ -11,7 +11,7 @@ from slurm_gpuhealth.thermal.model import (
     ThermalReading,
     bad_reading_reason,
 )
-from slurm_gpuhealth.util.files import list_directory, read_number, read_small
+from slurm_gpuhealth.util.files import list_directory, read_first_number, read_number, read_small
 
 _PREFIX = "thermal_zone"
 _LOWEST_TRIP_C, _HIGHEST_TRIP_C = 60, 150
@@ -68,12 +68,12 @@ def read_resources(proc: str) -> HostResources:
     lines = (line.split() for line in (read_small(f"{proc}/meminfo") or "").splitlines()[:8])
     mib = {words[0]: int(words[1]) >> 10 for words in lines if words[1:] and words[1].isdecimal()}
     return HostResources(
-        _first_number(f"{proc}/loadavg"), mib.get("MemAvailable:"), mib.get("MemTotal:")
+        read_first_number(f"{proc}/loadavg"), mib.get("MemAvailable:"), mib.get("MemTotal:")
     )
 
 
 def read_uptime(proc: str) -> Optional[float]:
-    return _first_number(f"{proc}/uptime")
+    return read_first_number(f"{proc}/uptime")
 
 
 def read_scratch(folders: Iterable[str]) -> dict[str, float]:
@@ -90,11 +90,6 @@ def read_scratch(folders: Iterable[str]) -> dict[str, float]:
         if shares:
             free[folder] = min(shares)
     return free
-
-
-def _first_number(file: str) -> Optional[float]:
-    word = (read_small(file) or "").partition(" ")[0]
-    return float(word) if word.replace(".", "", 1).isdecimal() else None
 
 
 def _celsius(file: str) -> Optional[float]:

@@ -27,6 +27,12 @@ def read_number(path: str, base: int = 10) -> Optional[int]:
         return None
 
 
+def read_first_number(path: str) -> Optional[float]:
+    """Return the number that begins a file such as /proc/uptime, or None."""
+    word = (read_small(path) or "").partition(" ")[0]
+    return float(word) if word.replace(".", "", 1).isdecimal() else None
+
+
 def list_directory(path: str) -> list[str]:
     try:
         return sorted(os.listdir(path))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Optional, Union
 
+from slurm_gpuhealth.collectors.saved import parse_snapshot
 from slurm_gpuhealth.collectors.smi.dump import dump_snapshot, with_inforom_warnings
 from slurm_gpuhealth.collectors.smi.links import matrix_gpus, nvlink_gpus
 from slurm_gpuhealth.collectors.smi.paste import Paste, clean
@@ -10,9 +11,9 @@ from slurm_gpuhealth.collectors.smi.table import table_driver_version, table_gpu
 from slurm_gpuhealth.collectors.ticket.ibstat import read_ibstat
 from slurm_gpuhealth.collectors.ticket.lspci import read_lspci
 from slurm_gpuhealth.model.errors import GpuHealthError
-from slurm_gpuhealth.model.snapshot import FORMAT, VERSION, Driver, Gpu, Host, Memory, Snapshot
+from slurm_gpuhealth.model.snapshot import FORMAT, Driver, Gpu, Host, Memory, Snapshot
 from slurm_gpuhealth.model.text import printable, shorten
-from slurm_gpuhealth.util.document import parse_document, refuse_many_values
+from slurm_gpuhealth.util.document import refuse_many_values
 
 SNAPSHOT = "gpuhealth snapshot"
 TABLE = "nvidia-smi"
@@ -54,7 +55,7 @@ def why_nothing(text: str, name: str, reads_logs: bool) -> str:
     """Say why a paste has no part."""
     if text.lstrip().startswith("{") and '"DCGM' not in text:
         try:
-            _parse_snapshot(text, name)
+            parse_snapshot(text, name)
         except GpuHealthError as error:
             return str(error)
     if not text.strip():
@@ -66,13 +67,9 @@ def why_nothing(text: str, name: str, reads_logs: bool) -> str:
     )
 
 
-def _parse_snapshot(text: str, name: str) -> Snapshot:
-    return parse_document(Snapshot, text, name, FORMAT, VERSION, "snapshot")
-
-
 def _parts(text: str, name: str) -> Iterator[Union[Part, Unread]]:
     if f'"{FORMAT}"' in text:
-        yield Part(SNAPSHOT, _parse_snapshot(text, name))
+        yield Part(SNAPSHOT, parse_snapshot(text, name))
         return
     if "nvidia_smi_log" in text:
         refuse_many_values(text, name)

@@ -16,14 +16,12 @@ from typing import Optional
 
 from slurm_gpuhealth.config.schema import Config
 from slurm_gpuhealth.model.clock import MINUTE
-from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.finding import DIAGNOSING, check_of, is_ours, step_of
 from slurm_gpuhealth.model.slices import Reservation
 from slurm_gpuhealth.model.slurm import TEST_JOB_PREFIX, NodeState, SlurmError
-from slurm_gpuhealth.model.text import shorten
 from slurm_gpuhealth.network.accept.model import Request
 from slurm_gpuhealth.network.accept.protocol import node_command, node_env
-from slurm_gpuhealth.network.claim import release, reserve
+from slurm_gpuhealth.network.claim import release, reserve, why_not_idle
 from slurm_gpuhealth.network.jobs import STOP_SIGNALS, obstacle, read_nodes
 from slurm_gpuhealth.node.limits import RESETTING, WAITING
 from slurm_gpuhealth.node.ownership import PROLOG_FAILED
@@ -41,9 +39,8 @@ _FOR_EVERY_JOB = ("--account=", "--qos=", "--wckey=")  # of network.srun_options
 class Hold:
     def __init__(self, config: Config, batch: Sequence[str], partners: Sequence[str]) -> None:
         self._config = config
-        states, names = read_nodes(config), dict.fromkeys((*batch, *partners))
-        if unknown := [name for name in names if name not in states]:
-            raise GpuHealthError(f"{shorten(fold(unknown), 100)}: Slurm knows no such node")
+        names = dict.fromkeys((*batch, *partners))
+        states = read_nodes(config, names)
         reserved = defaultdict(list)
         for each in reservations.read(scontrol(config)):
             for node in each.nodes if each.start_time - 1 <= time.time() < each.end_time else ():
@@ -146,7 +143,7 @@ def put_back(config: Config, drains: Mapping[str, str]) -> None:
             scontrol(config).set_state(name, "DRAIN", reason)
 
 
-def is_passing(reason: str) -> bool:
+def is_temporary(reason: str) -> bool:
     """Return whether a reason of ours is of work under way or a passing state, and no verdict."""
     return check_of(reason) == DIAGNOSING or step_of(reason) in (RESETTING, WAITING)
 
@@ -159,13 +156,11 @@ def _why_not(node: NodeState, reserved: Sequence[Reservation], observing: bool) 
             return f"it is in the reservation {each.name}; drain it to test it all the same"
     if node.down or node.invalid or not node.partitions:
         return obstacle(node)
-    if node.unreachable or node.rebooting:
-        return "it is unreachable, powered down or about to reboot"
-    if node.busy and not node.only_completing:
-        return "it is busy"
+    if why := why_not_idle(node):
+        return why
     if node.drained and observing:
         return "it is drained, and observe mode lifts no drain"
-    return f"recovery is at work: {node.reason}" if is_passing(node.reason) else ""
+    return f"recovery is at work: {node.reason}" if is_temporary(node.reason) else ""
 
 
 def _submit_put_back(config: Config, hold: Hold, seconds: float) -> None:

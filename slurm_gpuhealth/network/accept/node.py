@@ -56,10 +56,10 @@ def run_stages(context: Context, request: Request) -> Iterator[NodeRun]:
 
 def _checked(health: HealthReport, request: Request) -> StageResult:
     snapshot, report = health
-    passing = [fault for fault in report.faults if fault.transient]
-    stage = StageResult("pass").with_findings(*(f for f in report.findings if f not in passing))
-    if passing:
-        return stage.in_doubt(f"{describe(passing[0])}, which may clear; try again")
+    transient = [fault for fault in report.faults if fault.transient]
+    stage = StageResult("pass").with_findings(*(f for f in report.findings if f not in transient))
+    if transient:
+        return stage.in_doubt(f"{describe(transient[0])}, which may clear; try again")
     if not snapshot.shows_gpus:
         optional = request.on_cpu and not snapshot.gpus
         why = "not all GPUs could be read" if snapshot.gpus else "no GPU was found"

@@ -17,7 +17,7 @@ from slurm_gpuhealth.network.accept.figures import (
     figures_path,
     read_figures,
 )
-from slurm_gpuhealth.network.accept.hold import Hold, hold_nodes, is_passing
+from slurm_gpuhealth.network.accept.hold import Hold, hold_nodes, is_temporary
 from slurm_gpuhealth.network.accept.model import (
     BURN_IN,
     CHECKS,
@@ -196,7 +196,7 @@ def _with_new_drains(hold: Hold, runs: Mapping[str, NodeRun], stage: str) -> dic
     for name, node in hold.taken_out(runs).items():
         if runs[name].failed:
             continue
-        if is_ours(node.reason) and not is_passing(node.reason):
+        if is_ours(node.reason) and not is_temporary(node.reason):
             result = StageResult("fail", node.reason.removeprefix(PREFIX))
         else:
             result = StageResult("not-checked", obstacle(node))
