@@ -11,15 +11,12 @@ from typing import Any
 Entry = dict[str, Any]
 
 _JSON_START = re.compile(rb"^[ \t>\x1e\[]{0,16}(?:data: )?(?=\{)", re.MULTILINE)
-_FIELDS_START = re.compile(rb"^(?=[^\[\n]{0,80}\[s=\w{1,32}[;\]]|__CURSOR=)", re.MULTILINE)
+# Formatted with the widest margin. A value's further lines have at least six blanks more.
+_FIELDS_START = rb"(?m)^(?=[ \t>]{0,%d}(?![ \t>])[^\[=\n]{0,80}\[s=\w{1,32}[;\]]|__CURSOR=)"
 _JSON_KEY = re.compile(rb'"(?:_TRANSPORT|__CURSOR|__REALTIME_TIMESTAMP|SYSLOG_IDENTIFIER)" ?:')
 # A value goes on in the lines that are indented further.
-_FIELD = re.compile(
-    r"^([ \t>]{0,16})(_TRANSPORT|_BOOT_ID|__REALTIME_TIMESTAMP|SYSLOG_\w{1,16}|MESSAGE)="
-    r"(.*(?:\n\1[ \t].*)*)",
-    re.MULTILINE,
-)
-# The export form gives a value of several lines after its length, whose zero bytes are gone by now.
+_FIELD = re.compile(r"^([ \t>]{0,16})(\w{1,64})=(.*(?:\n\1[ \t].*)*)", re.MULTILINE)
+# A pasted export gives a value of several lines after a length that has lost its zero bytes.
 _COUNTED_MESSAGE = re.compile(
     r"^MESSAGE\n.[\x01-\x08]?(.*?)(?=\n[A-Z_]\w{0,63}=|\Z)", re.MULTILINE | re.DOTALL
 )
@@ -35,8 +32,10 @@ def as_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
     head, blocks = first[:_HEAD_BYTES], chain([first], blocks)
     if _JSON_START.search(head) and _JSON_KEY.search(head):
         yield from _rewritten(blocks, _JSON_START, _from_json)
-    elif _FIELDS_START.search(head) and b"MESSAGE=" in head:
-        yield from _rewritten(blocks, _FIELDS_START, _from_fields)
+    elif (start := re.search(_FIELDS_START % 16, head)) and b"MESSAGE" in head:
+        line = head[start.start() :]
+        margin = len(line) - len(line.lstrip(b" \t>"))
+        yield from _rewritten(blocks, re.compile(_FIELDS_START % (margin + 5)), _from_fields)
     else:
         yield from blocks
 
@@ -73,6 +72,8 @@ def _from_json(text: str) -> Entry:
 
 def _from_fields(text: str) -> Entry:
     entry = {name: value.rstrip() for _, name, value in reversed(_FIELD.findall(text))}
+    if len(text.encode()) >= _MAX_ENTRY_BYTES:  # it is cut off, maybe before its sender is named
+        entry.setdefault("_TRANSPORT", "")
     if counted := _COUNTED_MESSAGE.search(text):
         entry["MESSAGE"] = counted[1].rstrip()
     if cursor := _CURSOR_TIME.search(text.partition("\n")[0]):

@@ -1,6 +1,7 @@
 """A log of any size, streamed however it was saved."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from itertools import chain
 
@@ -14,6 +15,10 @@ from slurm_gpuhealth.util.textfile import (
 
 BLOCK_BYTES = CHUNK_BYTES
 OVERLAP_BYTES = 1024
+
+# In `journalctl -o export`, a value that is not one line of text comes after its length.
+_COUNTED_FIELD = rb"(?s)\n([A-Z_][A-Z0-9_]{0,63})\n(.{4})\0{4}"
+_COUNTED_FIELD_BYTES = 74
 
 
 def read_blocks(path: str) -> Iterator[bytes]:
@@ -32,7 +37,32 @@ def blocks_of(chunks: Iterator[bytes]) -> Iterator[bytes]:
     encoding = encoding_of(head)
     if encoding != "utf_8":
         chunks = (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
+    elif b"\n__CURSOR=" in b"\n" + head[:4096]:
+        chunks = _indent_counted_values(chunks)
     yield from filter(None, map(clean_block, _cut_at_line_ends(chunks)))
+
+
+def _indent_counted_values(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Write a journal's counted values as its verbose form does, with further lines indented.
+
+    Only the length tells a user's lines from journald's fields, and cleaning would destroy it.
+    """
+    counted, rest, left = re.compile(_COUNTED_FIELD), b"", 0
+    for chunk in chunks:
+        data, at, parts = rest + chunk, 0, []
+        while True:
+            value = data[at : at + left]
+            at, left = at + len(value), left - len(value)
+            parts.append(value.replace(b"\r", b"\n").replace(b"\n", b"\n" + b" " * 8))
+            field = counted.search(data, at)
+            if not field:
+                break
+            parts += (data[at : field.end(1)], b"=")
+            at, left = field.end(), int.from_bytes(field[2], "little")
+        end = max(at, len(data) - _COUNTED_FIELD_BYTES)
+        rest = data[end:]
+        yield b"".join((*parts, data[at:end]))
+    yield rest
 
 
 def _cut_at_line_ends(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -4,6 +4,7 @@ import pytest
 
 from slurm_gpuhealth.kernel.boots import BOOT, split_boots
 from slurm_gpuhealth.kernel.saved_log import SavedLog
+from slurm_gpuhealth.util.logfile import blocks_of
 from tests.support.kernel_lines import FELL_OFF, JOURNAL_FORMS, journal_entry, xid
 from tests.support.saved_logs import events_in_file
 
@@ -41,6 +42,47 @@ def test_the_export_form_gives_a_message_of_several_lines_after_its_length(tmp_p
     value = size.to_bytes(8, "little") + FELL_OFF.encode().ljust(size)
     (tmp_path / "log").write_bytes(head + b"\n" + value + b"\n" + after + b"\n")
     assert [event.check for event in events_in_file(str(tmp_path / "log"))] == ["off-bus"]
+
+
+def exported(entry):
+    def field(name, value):
+        counted = b"\n" + len(value).to_bytes(8, "little")
+        return name + (b"=" if value.decode().isprintable() else counted) + value + b"\n"
+
+    return b"".join(field(name.encode(), value.encode()) for name, value in entry.items()) + b"\n"
+
+
+WHOLE_ENTRY = JOURNAL_FORMS["export"](journal_entry(xid(48)))
+
+
+@pytest.mark.parametrize("write", [exported, lambda e: JOURNAL_FORMS["verbose"](e).encode()])
+@pytest.mark.parametrize("name", ["MESSAGE", "A"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"a\n_TRANSPORT=kernel\nMESSAGE={xid(48)}",
+        f"a\n\n{WHOLE_ENTRY}",
+        "a\n" + JOURNAL_FORMS["verbose"](journal_entry(xid(48))),
+        "[s=1]",
+        "a" * 200_000,
+    ],
+    ids=["fields", "export", "verbose", "cursor", "long"],
+)
+def test_a_users_text_cannot_pass_for_fields_of_the_journal(write, name, text):
+    user = journal_entry(xid(48))
+    del user["_TRANSPORT"]
+    user = {**user, name: text, "_TRANSPORT": "journal"}
+    data = b"".join(map(write, (journal_entry(FELL_OFF), user, journal_entry(xid(79)))))
+    events = SavedLog(blocks_of(iter([data]))).events()
+    assert [event.check for event in events] == ["off-bus", "xid-79"]
+
+
+def test_a_counted_value_may_be_cut_anywhere_and_hold_carriage_returns():
+    user = journal_entry("a\r" + WHOLE_ENTRY.replace("\n", "\r"), _TRANSPORT="journal")
+    data = b"".join(map(exported, (journal_entry("up"), user, journal_entry(FELL_OFF))))
+    for cut in range(300, len(data), 3):
+        events = SavedLog(blocks_of(iter([data[:cut], data[cut:]]))).events()
+        assert [event.check for event in events] == ["off-bus"], cut
 
 
 @pytest.mark.parametrize("fields", [{"_TRANSPORT": "syslog"}, {"SYSLOG_FACILITY": "1"}])
