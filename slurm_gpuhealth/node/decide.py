@@ -120,6 +120,8 @@ def _enforce(faults: list[Finding], overrides: Overrides, situation: Situation) 
         return Decision("breaker" if held else "in-service", ended=ended, held=held, limit=limit)
 
     # 4. A transient state only keeps jobs away. A fault opens a drain, or adds to it.
+    if record and record.proven:
+        record = _past_resets_by_hand(record, lasting, situation)
     fresh = rules.new_faults(record, lasting)
     strikes: Sequence[Finding] = ()
     if fresh:
@@ -257,6 +259,16 @@ def _waiting_is_capped(passing: Sequence[Finding], situation: Situation) -> bool
     return cap <= 0 or (rate <= 0 and only_ports(passing))
 
 
+def _past_resets_by_hand(
+    record: DrainRecord, faults: Sequence[Finding], situation: Situation
+) -> DrainRecord:
+    """Keep a reset that is over by now from ending what the kernel has just logged, or again."""
+    present = {finding.key for finding in situation.findings}
+    cleared = {f.gpu for f in record.findings if f.observable and f.key not in present}
+    logged = {f.gpu for f in faults if rules.latches(f) and f.gpu is not None and f.gpu in cleared}
+    return record._replace(reset_by_hand=tuple(sorted({*record.reset_by_hand, *logged})))
+
+
 def _with_fresh(
     before: Optional[DrainRecord],
     fresh: Sequence[Finding],
@@ -276,14 +288,6 @@ def _with_fresh(
     )
     if situation.node and owner_of(situation.node, record) == "theirs":
         record = record._replace(last_event=None)  # so that people hear of this fault too
-    if proven:
-        # A fault that has cleared by now shows no reset that could have ended these.
-        present = {finding.key for finding in situation.findings}
-        cleared = {f.gpu for f in proven.findings if f.observable and f.key not in present}
-        spent = {
-            f.gpu for f in fresh if rules.latches(f) and f.gpu is not None and f.gpu in cleared
-        }
-        record = record._replace(reset_by_hand=tuple(sorted({*record.reset_by_hand, *spent})))
     if situation.strikes:
         return rules.quarantined(record, situation.strikes, config), ()
     known_gpus = {finding.gpu for finding in (*(proven.findings if proven else ()), *carried)}
