@@ -87,6 +87,7 @@ class DrainRecord(NamedTuple):
     approved_actions: tuple[RepairAction, ...] = ()  # by an admin, for this drain alone
     attempted_actions: tuple[RepairAction, ...] = ()
     reset_for: tuple[Optional[int], ...] = ()  # GPUs whose faults have had a reset or a reboot
+    reset_failed: bool = False  # nvidia-smi refused the last one
     reset_together: bool = False  # the GPUs at fault cannot be reset alone
     boots: int = 0  # since the fault was found
     slow_boot: bool = False  # Slurm set the node DOWN, because a reboot outlasted ResumeTimeout

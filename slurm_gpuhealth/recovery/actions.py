@@ -184,13 +184,16 @@ def _reset(
     context.record(context.event("action", "reset", said, group[0] if len(group) == 1 else None))
     # Reads what the kernel logged up to now, which the reset has dealt with too.
     evaluate_node(context, *collect_and_check(context), "recovery")
-    if failure:
-        update_record(context, record, lambda record: in_phase(record, "drained", "reset failed"))
-    else:
+    if not failure:
         unlatch_after_reset(context, [gpu.index for gpu in gpus])
-        update_record(
-            context, record, lambda record: in_phase(after_reset(record, group), "drained", "reset")
-        )
+
+    def ended(record: DrainRecord) -> DrainRecord:
+        record = record._replace(reset_failed=bool(failure))
+        if failure:
+            return in_phase(record, "drained", "reset failed")
+        return in_phase(after_reset(record, group), "drained", "reset")
+
+    update_record(context, record, ended)
     return True
 
 

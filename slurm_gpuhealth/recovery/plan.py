@@ -290,7 +290,8 @@ def _while_faulty(record: DrainRecord, standing: Sequence[Finding], node: str) -
             return Step(ESCALATE, "another fault after the reboot")
         return Step(ESCALATE, "a reboot did not cure it", advice=accept + advice)
     if first and first.gpu in record.reset_for:
-        bracket = f"a reset did not cure it: scontrol reboot {node}"
+        outcome = "the reset failed" if record.reset_failed else "a reset did not cure it"
+        bracket = f"{outcome}: scontrol reboot {node}"
         advice = accept + REPAIR_ADVICE["reboot"]
         return Step(
             MONITOR,

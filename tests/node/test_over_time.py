@@ -406,6 +406,13 @@ def test_resume_is_refused_in_the_middle_of_a_reset(node, force):
     assert node.in_slurm.drained
 
 
+def test_a_reset_that_could_not_run_is_not_said_to_have_run(node):
+    node.configure(recovery={"reset": True})
+    FakeNvidiaSmi(node, status=255)
+    node.nvml(PENDING)
+    assert check_and_recover(node).endswith("[the reset failed: scontrol reboot n1]")
+
+
 def test_a_second_gpus_fault_gets_its_own_reset(node):
     node.configure(recovery={"reset": True})
     smi = FakeNvidiaSmi(node)
@@ -638,6 +645,17 @@ def test_xid_after_a_reboot_is_not_taken_for_reset_by_hand(node):
         assert context.state.drain_record().latched_faults
     node.work()
     assert node.in_slurm.reason.startswith("gpuhealth: xid-95 GPU2")
+
+
+def test_an_xid_that_outlasts_a_reset_by_hand_stays_latched(node):
+    node.nvml(PENDING)
+    node.xid(95, 2, XID_95)
+    check_and_recover(node)
+    node.heal()
+    node.xid(95, 2, XID_95)
+    assert check_and_recover(node).startswith("gpuhealth: xid-95 GPU2")
+    with node.context() as context, pytest.raises(Refused, match="xid-95"):
+        resume_node(context, "n1", force=False)
 
 
 def test_cap_does_not_lift_kill_task_failed(cluster):
