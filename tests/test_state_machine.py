@@ -65,12 +65,14 @@ def test_the_soaks_first_episodes_hold_and_reach_each_situation(make_cluster):
         *(f"{what} killed" for what in ("prolog", "epilog", "periodic", "worker")),
         *(f"told {what}" for what in ("drain", "resume", "hidden-fault", "needs-person")),
         *("jobs stopped", "jobs that the breaker let start", "faults forgiven"),
+        "nodes returned on request",
     }
 
 
 FOUND_BY_THE_SOAK = {
     1677: "DCGM fails a second GPU of a node that waits for an RMA",
     2326: "the same, on a GPU with another fault, which a person then repairs",
+    3286: "a reset by hand ends a pending remap and the Xid beside it",
     4143: "someone else's drain ends in the second in which the cap's drains are rewritten",
     4484: "a critical fault that a boot has ended is no way past the cap",
     4809: "a node that was left DOWN after a passing state boots again",
@@ -80,7 +82,9 @@ FOUND_BY_THE_SOAK = {
 
 @pytest.mark.parametrize("seed", FOUND_BY_THE_SOAK)
 def test_an_episode_that_the_soak_found_holds(make_cluster, seed):
-    assert failure_of(make_cluster, *episode(seed, port_share=0)) is None, FOUND_BY_THE_SOAK[seed]
+    assert failure_of(make_cluster, *episode(seed, variant_share=0)) is None, FOUND_BY_THE_SOAK[
+        seed
+    ]
 
 
 def test_a_seed_gives_the_same_run(make_cluster):
@@ -115,3 +119,26 @@ def test_each_invariant_fails_once_the_product_is_broken(make_cluster, monkeypat
     episodes = (episode(seed)[1] for seed in range(100))
     failures = (summary(failure_of(make_cluster, Site(), steps)) for steps in episodes)
     assert invariant in failures
+
+
+N1 = {"node": "n1"}
+ASKS = [("admin_drains", N1), ("admin_validates", N1), ("wait", {"seconds": 5})]
+BROKEN_VALIDATIONS = {
+    invariants.NO_JOB_ON_A_FAULT: (
+        {"_latched": lambda *_: [], "_test": lambda *_: "untested"},
+        [("fault", {**N1, "name": "xid-95", "gpu": 0}), ("periodic", N1), *ASKS],
+    ),
+    invariants.REASON_STANDS: (
+        {"_require_same_drain": lambda *_: None},
+        [*ASKS, ("admin_drains", N1)],
+    ),
+}
+
+
+@pytest.mark.parametrize("invariant", BROKEN_VALIDATIONS)
+def test_a_broken_validation_fails_an_invariant(make_cluster, monkeypatch, invariant):
+    replacements, steps = BROKEN_VALIDATIONS[invariant]
+    assert failure_of(make_cluster, Site(), steps) is None
+    for name, replacement in replacements.items():
+        monkeypatch.setattr(f"slurm_gpuhealth.recovery.requested_validation.{name}", replacement)
+    assert summary(failure_of(make_cluster, Site(), steps)) == invariant

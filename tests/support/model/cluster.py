@@ -4,12 +4,14 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from slurm_gpuhealth.model.clock import HOUR, MINUTE
+from slurm_gpuhealth.fleet.requests import about_drains
+from slurm_gpuhealth.model.clock import DAY, HOUR, MINUTE
 from slurm_gpuhealth.model.finding import is_ours
 from slurm_gpuhealth.model.slurm import SlurmError
 from slurm_gpuhealth.node.drain_record import DrainSuperseded
 from slurm_gpuhealth.node.ownership import owner_of
 from slurm_gpuhealth.recovery.admin import Refused, approve, resume_node
+from slurm_gpuhealth.recovery.fleet_requests import begin_validation, store_answer
 from tests.support.fake_slurm import FakeSlurm
 from tests.support.model import faults
 from tests.support.model.invariants import Observer
@@ -264,6 +266,23 @@ class Cluster:
         if node.name not in self._booting and not node.in_slurm.rebooting:
             node.run("admin", command)
 
+    @step(0, node=NAMES)
+    def admin_validates(self, node):
+        """Do as `gpuhealth resume --validate`, with the test in the background."""
+
+        def command(context):
+            with suppress(SlurmError):
+                request = about_drains("validate", [context.slurm.node(node.name)])
+                now = self.clock.time()
+                request = request._replace(id=str(self.counts["validations"]), until=now + DAY)
+                self.counts["validations"] += 1
+                self.observer.asked_to_validate(node)
+                store_answer(context, begin_validation(context, request))
+                context.start("validate")
+
+        if node.up:
+            node.run("admin", command)
+
     @step(1, node=NAMES, repair=("reset", "reboot"))
     def admin_allows(self, node, repair):
         """Do as `gpuhealth recover --run --allow`, with the worker in the background."""
@@ -294,7 +313,8 @@ class Cluster:
 
     @step(1, node=NAMES)
     def repair_by_hand(self, node):
-        """End the faults that NVML shows, without a boot."""
+        """End the faults that NVML shows, without a boot. A pending remap takes a reset."""
+        node.repair(faults.RESET, {f.gpu for f in node.faults if f.check == "remap-pending"})
         node.faults = [fault for fault in node.faults if fault.kind.xid]
 
     @step(1.5, node=NAMES, on=(True, False, False))

@@ -9,13 +9,17 @@ STEPS_IN_AN_EPISODE = 200
 _ODDS = (0, 0, 0.5, 1, 3)
 _FAVOURED = (NAMES, NAMES, NAMES[:1] * 8 + NAMES, NAMES[:2])
 _AS_PORTS = {"fabric": "rdma-down", "pcie-width": "rdma-down, for good"}
+_AS_VALIDATION = {"admin_resumes": "admin_validates"}
 
 
-def episode(seed, port_share=0.3):
+def episode(seed, variant_share=0.3):
     """Return a site and its steps. Each leaves out some kinds of step, so that others run deep."""
     draw = random.Random(seed)
     site = Site(**{key: draw.choice(values) for key, values in SITES.items()})
-    weights = [weight * draw.choice((1,) if weight > 7 else _ODDS) for weight, _ in STEPS.values()]
+    weights = [
+        weight and weight * draw.choice((1,) if weight > 7 else _ODDS)
+        for weight, _ in STEPS.values()
+    ]
     nodes = draw.choice(_FAVOURED)
     faults = draw.sample(list(LASTING), draw.choice((1, 2, 3, len(LASTING))))
 
@@ -25,10 +29,13 @@ def episode(seed, port_share=0.3):
 
     names = draw.choices(list(STEPS), weights, k=STEPS_IN_AN_EPISODE)
     steps = [(name, arguments(name)) for name in names]
-    if draw.random() < port_share:  # drawn last, so that a seed keeps its other steps
+    # The variants are drawn last, so that a seed keeps its other steps.
+    if draw.random() < variant_share:
         for _, given in steps:
             if given.get("name") in _AS_PORTS:
                 given["name"] = _AS_PORTS[given["name"]]
+    if draw.random() < variant_share:
+        steps = [(_AS_VALIDATION.get(name, name), given) for name, given in steps]
     return site, steps
 
 

@@ -41,6 +41,7 @@ class Truth:
     def __init__(self):
         self.persons_reason = None
         self.persons_reboot = False  # the reason ends with the boot
+        self.to_validate = False  # the person has asked for it, and has not drained it since
         self.maintenance_since = None
         self.forgiving = set()  # GPUs whose next lines cannot be told from those before a resume
         self.exempt_at_resume = False  # and no check has seen the node in service since
@@ -103,6 +104,10 @@ class Observer:
     def drained_by_person(self, node, reason):
         truth = self._truths[node]
         truth.persons_reason, truth.persons_reboot = reason, False
+        truth.to_validate = False
+
+    def asked_to_validate(self, node):
+        self._truths[node].to_validate = True
 
     def rebooted_by_person(self, node, reason):
         truth = self._truths[node]
@@ -163,6 +168,12 @@ class Observer:
         if self._clock.process.name == "admin" and request in ("undrain", "resume"):
             self.resumed(node)
             return
+        if self._clock.process.name == "validate" and request in ("undrain", "resume"):
+            self._counts["nodes returned on request"] += 1
+            known = [fault for fault in node.faults if fault.known and fault.kind.critical]
+            self.require(not known, NO_JOB_ON_A_FAULT, node, "it passes its validation")
+            if truth.to_validate:
+                truth.persons_reason, truth.persons_reboot = None, False
         same = request == "drain" and arguments[1] == truth.persons_reason
         self.require(not truth.persons_reason or same, REASON_STANDS, node, request)
         if request == "reboot":
@@ -185,7 +196,8 @@ class Observer:
         self.note(f"BEGINS {what}", node)
         self._counts[f"{what}s begun"] += 1
         since = self._truths[node].maintenance_since
-        self.require(since is None or self._now - since < _RACE_SECONDS, NO_REPAIR, node, what)
+        unaware = since is None or self._now - since < _RACE_SECONDS
+        self.require(unaware or self._clock.process.name == "validate", NO_REPAIR, node, what)
         running = [job for job in node.jobs if job in node.started]
         self.require(not running, NO_REPAIR, node, f"{what} under jobs {running}")
 

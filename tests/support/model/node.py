@@ -10,7 +10,6 @@ from slurm_gpuhealth.hooks.periodic import periodic
 from slurm_gpuhealth.hooks.prolog import prolog
 from slurm_gpuhealth.model.job import HookJob
 from slurm_gpuhealth.model.snapshot import Host
-from slurm_gpuhealth.recovery.worker import work
 from slurm_gpuhealth.state.files import BEST_STATE
 from tests.support.model.faults import HEALTHY, KINDS, PORT_DOWN, REBOOT, RESET, Fault, gpus_with
 from tests.support.model.processes import Process, Worker
@@ -47,7 +46,7 @@ class Node:
 
     @property
     def worker(self):
-        return next((p for p in self.processes if p.name == "worker" and p.alive), None)
+        return next((p for p in self.processes if isinstance(p, Worker) and p.alive), None)
 
     # The hardware
 
@@ -140,14 +139,14 @@ class Node:
         job = self._hook_job(job_id)
         return self.run("epilog", lambda context: epilog(context, job), kill_at)
 
-    def start_worker(self):
+    def start_worker(self, name, task):
         self.clock.step_process()
 
         def main(boots=self.boots):
             if self.up and self.boots == boots:
-                work(ModelContext(self))
+                task(ModelContext(self))
 
-        Worker(self, main, self.kill_worker_at)
+        Worker(self, name, main, self.kill_worker_at)
         self.kill_worker_at = None
 
     def _hook_job(self, job_id):

@@ -87,8 +87,8 @@ class Process:
 
 
 class Worker(Process):
-    def __init__(self, node, work, kill_at=None):
-        super().__init__(node, "worker", kill_at)
+    def __init__(self, node, name, work, kill_at=None):
+        super().__init__(node, name, kill_at)
         self._my_turn, self._their_turn = threading.Lock(), threading.Lock()
         self._my_turn.acquire()
         self._their_turn.acquire()

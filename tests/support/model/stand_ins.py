@@ -12,6 +12,8 @@ from slurm_gpuhealth.collectors.live import LiveProbe
 from slurm_gpuhealth.model.codec import decode
 from slurm_gpuhealth.model.job import NodeConf
 from slurm_gpuhealth.node.context import Context
+from slurm_gpuhealth.recovery.requested_validation import run_validation
+from slurm_gpuhealth.recovery.worker import work
 from slurm_gpuhealth.state import documents
 from slurm_gpuhealth.state.files import JOBS, KERNEL_CURSOR, WAKE, State
 from slurm_gpuhealth.util.command import Outcome
@@ -20,6 +22,7 @@ from tests.support.model.faults import GPUS
 
 _READ_SECONDS, _BUNDLE_SECONDS, _SERVICE_SECONDS = 0.3, 40, 3
 _DCGM_SECONDS = {1: 10, 2: 120, 3: 900, 4: 2400}
+_TASKS = {"worker": work, "validate": run_validation}
 
 
 class MemoryLock:
@@ -118,8 +121,8 @@ class ModelContext(Context):
             self._node.observer.said(self._node, event.message)
 
     def start(self, task):
-        if task == "worker":
-            self._node.start_worker()
+        if task in _TASKS:
+            self._node.start_worker(task, _TASKS[task])
 
 
 @contextmanager
@@ -135,7 +138,7 @@ def standing_in(clock_of, through_json):
         node().state.write(path, value)
 
     def read_gpus(probe):
-        if clock_of().process.name == "worker":  # others may act meanwhile
+        if clock_of().process.name in _TASKS:  # others may act meanwhile
             clock_of().sleep(_READ_SECONDS)
         return node().snapshot()
 
