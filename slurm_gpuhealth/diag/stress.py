@@ -122,7 +122,7 @@ def missing_torch(gpus: Sequence[Gpu]) -> Optional[str]:
     """Return why this Python cannot load these GPUs, without importing PyTorch."""
     spec = find_spec("torch")
     if spec is None or not spec.origin:
-        return "PyTorch is not installed: pip install 'slurm-gpuhealth[stress]'"
+        return "PyTorch is not installed: pip install torch, into the Python that runs gpuhealth"
     try:
         build = runpy.run_path(os.path.join(os.path.dirname(spec.origin), "version.py"))
     except OSError:
