@@ -161,14 +161,16 @@ def test_the_timer_checks_again_and_again_and_a_reset_outlives_its_run(site, ins
 def test_a_reset_stops_and_starts_only_the_services_that_ran(site):
     for unit in ("exporter", "idle"):
         Path(f"/run/systemd/system/{unit}.service").write_text("[Service]\nExecStart=sleep 600\n")
+    needs_it = "[Unit]\nRequires=exporter.service\n[Service]\nExecStart=sleep 600\n"
+    Path("/run/systemd/system/reader.service").write_text(needs_it)
     systemctl("daemon-reload")
-    systemctl("start", "exporter")
+    systemctl("start", "reader")
     smi = hold_a_reset(site)
     stop = {"stop_for_reset": ["exporter", "idle", "absent"]}
     site.n1.configure(recovery=stop, paths={"systemctl": "systemctl"})
     site.n1.hook("periodic")
     wait_for(lambda: smi.calls, what="the reset")
-    assert show("exporter", "ActiveState") == "inactive"
+    assert [show(unit, "ActiveState") for unit in ("exporter", "reader")] == ["inactive", "active"]
     smi.release()
     site.wait_until_in_service()
     assert [show(unit, "ActiveState") for unit in ("exporter", "idle")] == ["active", "inactive"]

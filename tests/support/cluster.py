@@ -174,10 +174,11 @@ class Cluster:
     def stop_controller(self):
         self._end("slurmctld")
 
-    def start_node(self, name, *options):
+    def start_node(self, name, *options, configless=False):
         if name not in self._daemons:
             wrapper = production.in_own_cgroups(self, name) if ON_SITE else []
-            self._spawn(name, *wrapper, "slurmd", "-D", "-N", name, "-f", self.conf, *options)
+            source = ("--conf-server", self._controller) if configless else ("-f", self.conf)
+            self._spawn(name, *wrapper, "slurmd", "-D", "-N", name, *source, *options)
 
     def stop_node(self, name):
         self._end(name)
@@ -291,10 +292,12 @@ class Cluster:
             self.write(name, text)
 
     def _slurm_conf(self, more):
+        port = self._claim_port()
+        self._controller = f"{self._address}:{port}"
         settings = {
             "clustername": "test",
             "slurmctldhost": f"{socket.gethostname().partition('.')[0]}({self._address})",
-            "slurmctldport": self._claim_port(),
+            "slurmctldport": port,
             "communicationparameters": "NoInAddrAny,NoCtldInAddrAny",
             "slurmuser": "root",
             # A requeued job waits for its credential to expire.
