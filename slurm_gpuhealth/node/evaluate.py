@@ -164,7 +164,7 @@ def _record_changes(
     persistent = context.state.persistent()
     before = getattr(persistent, field)
     now = {finding.key._replace(severity=finding.severity): finding for finding in report.findings}
-    not_run = [key for key in before if snapshot.partial or report.not_checked.get(key.check) == ()]
+    not_run = [key for key in before if _was_not_read(key, report, snapshot)]
     keys = tuple(dict.fromkeys((*now, *not_run)))
     changes: dict[str, tuple[FindingKey, ...]] = {field: keys}
     if field == "seen":
@@ -188,3 +188,10 @@ def _record_changes(
             if key not in before
         ),
     )
+
+
+def _was_not_read(key: FindingKey, report: CheckReport, snapshot: Snapshot) -> bool:
+    """Return whether a finding may still stand, though the report lacks it."""
+    lost = any(gpu.lost and gpu.index == key.gpu for gpu in snapshot.gpus)
+    hidden = key.gpu is not None and (lost or not snapshot.shows_gpus)
+    return hidden or snapshot.partial or report.not_checked.get(key.check) == ()

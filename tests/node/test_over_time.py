@@ -658,6 +658,18 @@ def test_an_xid_that_outlasts_a_reset_by_hand_stays_latched(node):
         resume_node(context, "n1", force=False)
 
 
+@pytest.mark.parametrize("hiding", [MISMATCH, "2.lost=1"])
+def test_a_fault_has_not_cleared_while_its_gpu_cannot_be_read(node, hiding):
+    for answers in ([WIDTH], [WIDTH, hiding], [WIDTH]):
+        node.heal()
+        node.nvml(*answers)
+        node.periodic()
+        node.slurm.admin_resume("n1")
+    with node.context() as context:
+        events = context.past_events(("finding", "cleared", "fault"), 0)
+    assert sorted(each.kind for each in events if each.name == "pcie-width") == ["fault", "finding"]
+
+
 def test_cap_does_not_lift_kill_task_failed(cluster):
     node = cluster[0]
     node.slurm.admin_drain("n27", "gpuhealth: pcie-width GPU0 x8; reseat it")
