@@ -288,9 +288,9 @@ def _while_faulty(record: DrainRecord, standing: Sequence[Finding], node: str) -
             advice = "power-cycle the node, or replace the adapter"
         elif record.boots == 0:  # the reboot was for an earlier fault
             return Step(ESCALATE, "another fault after the reboot")
-        return Step(ESCALATE, "a reboot did not cure it", advice=accept + advice)
+        return Step(ESCALATE, "a reboot did not fix it", advice=accept + advice)
     if first and first.gpu in record.reset_for:
-        outcome = "the reset failed" if record.reset_failed else "a reset did not cure it"
+        outcome = "the reset failed" if record.reset_failed else "a reset did not fix it"
         bracket = f"{outcome}: scontrol reboot {node}"
         advice = accept + REPAIR_ADVICE["reboot"]
         return Step(

@@ -84,7 +84,7 @@ def test_our_own_reboot_is_in_the_copy_before_slurm_hears_of_it(fleet):
     node.detached.clear()
     fleet.boot(node, diskless=True)
     fleet.check(node)
-    assert "a reboot did not cure it" in node.in_slurm.reason and not node.in_slurm.rebooting
+    assert "a reboot did not fix it" in node.in_slurm.reason and not node.in_slurm.rebooting
 
 
 def test_a_copy_that_missed_the_reboot_starts_no_loop(fleet, node):

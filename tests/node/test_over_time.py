@@ -417,7 +417,7 @@ def test_a_second_gpus_fault_gets_its_own_reset(node):
     node.configure(recovery={"reset": True})
     smi = FakeNvidiaSmi(node)
     node.nvml(PENDING)
-    assert "a reset did not cure it" in check_and_recover(node)
+    assert "a reset did not fix it" in check_and_recover(node)
     node.heal()
     node.xid(95, 1, XID_95)
     assert check_and_recover(node) == ""
@@ -718,7 +718,7 @@ def test_new_fault_on_the_same_gpu_after_a_reboot(node):
     node.slurm.boot("n1")
     node.nvml(PENDING)
     reason = check_and_recover(node)
-    assert "a reboot did not cure it" not in reason, reason
+    assert "a reboot did not fix it" not in reason, reason
 
 
 def test_silent_controller_at_the_reboot_request(node):

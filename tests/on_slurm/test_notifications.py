@@ -40,4 +40,4 @@ def test_a_node_that_repairs_itself_sends_one_message_and_one_that_cannot_says_s
             site.settle()
     back, stuck = webhook.texts
     assert back.startswith("n1: back in service (reset, then the checks and DCGM level 3 pass)")
-    assert stuck.endswith("[a reset did not cure it: scontrol reboot n1]")
+    assert stuck.endswith("[a reset did not fix it: scontrol reboot n1]")

@@ -140,7 +140,7 @@ def test_a_reset_that_does_not_help_leads_to_one_reboot(site, dcgmi, afterwards)
     periodic(site)
     ending = {
         "repaired": "",
-        "not repaired": "[needs a person: a reboot did not cure it]",
+        "not repaired": "[needs a person: a reboot did not fix it]",
         "state lost": "[needs a person: the node lost its state while rebooting]",
     }[afterwards]
     assert site.reason().endswith(ending) and bool(site.reason()) == bool(ending)

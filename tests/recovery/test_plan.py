@@ -306,7 +306,7 @@ STEP_RULES = {
             **ASK,
             "repair_action": "reboot",
             "advice": "reboot the node",
-            "bracket": "a reset did not cure it: scontrol reboot n1",
+            "bracket": "a reset did not fix it: scontrol reboot n1",
         },
     ),
     "after a reboot the advice is to reseat": (
