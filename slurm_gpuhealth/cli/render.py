@@ -18,7 +18,7 @@ from slurm_gpuhealth.model.finding import AnyFinding, Finding, HealthReport
 from slurm_gpuhealth.model.report import Skipped
 from slurm_gpuhealth.model.results import check_result, finding_result
 from slurm_gpuhealth.model.snapshot import Gpu
-from slurm_gpuhealth.model.text import pluralize, printable
+from slurm_gpuhealth.model.text import pluralize, printable, spans_of
 
 EXIT_STATUSES = {"fail": 1, "inconclusive": 3, "pass": 0}  # of a test; the gravest first
 
@@ -132,13 +132,7 @@ def print_findings(findings: Sequence[AnyFinding]) -> None:
 
 def fold_numbers(numbers: Sequence[int]) -> str:
     """Fold numbers into ranges, as 0-3,6."""
-    runs: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in runs) or "-"
+    return ",".join(text for text, _ in spans_of(set(numbers))) or "-"
 
 
 def cell(value: object) -> str:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Optional
 
 from slurm_gpuhealth.checks.overrides import enforces
-from slurm_gpuhealth.hooks.job_output import append_lines
 from slurm_gpuhealth.hooks.job_rules import account_detail, why_not_requeue_running
-from slurm_gpuhealth.hooks.requeue import names_of, output_paths, requeue_attempt
+from slurm_gpuhealth.hooks.requeue import output_paths, requeue_attempt, tell_owner
 from slurm_gpuhealth.model.clock import MINUTE, within
 from slurm_gpuhealth.model.event import HANG, WOULD_REQUEUE
 from slurm_gpuhealth.model.finding import Category, Finding
@@ -223,16 +222,9 @@ def _wrote_within(context: Context, job: Job, seconds: float) -> bool:
 
 
 def _tell(context: Context, job: Job, notice: Notice, lines: Sequence[str]) -> None:
-    config, hook_job = context.config, _hook_job(job)
-    paths = output_paths(hook_job, job)
-    if paths and config.policy.tell_owner and not _is_observed(context, notice):
-        try:
-            marked = [f"gpuhealth: {line}" for line in lines]
-            append_lines(
-                hook_job, names_of(paths[-1], hook_job), marked, config.limits.file_seconds
-            )
-        except OSError as error:
-            log.info(f"job {job.id}: cannot append the message for its owner: {error}")
+    if not _is_observed(context, notice):
+        hook_job, marked = _hook_job(job), [f"gpuhealth: {line}" for line in lines]
+        tell_owner(context, hook_job, output_paths(hook_job, job), marked)
 
 
 def _hook_job(job: Job) -> HookJob:

@@ -15,8 +15,7 @@ from slurm_gpuhealth.classify.flight_recorder.run import STALE, Run, newest_run
 from slurm_gpuhealth.classify.flight_recorder.verdict import with_hang
 from slurm_gpuhealth.classify.flight_recorder.waits import find_hang
 from slurm_gpuhealth.hooks.dump_search import FEW, find_dumps, sample_of
-from slurm_gpuhealth.hooks.job_output import append_lines
-from slurm_gpuhealth.hooks.requeue import names_of, output_paths
+from slurm_gpuhealth.hooks.requeue import output_paths, tell_owner
 from slurm_gpuhealth.model.errors import GpuHealthError
 from slurm_gpuhealth.model.job import HookJob
 from slurm_gpuhealth.model.slurm import Job, SlurmError
@@ -75,7 +74,7 @@ def find_culprits(
     if hosts:
         found = found._replace(cause=f"{found.cause}, on {fold(hosts)}", host=hosts[0])
     if is_first and found.cause != verdict.cause:
-        _tell_owner(context, hook_job, paths, found)
+        _tell_of_hang(context, hook_job, paths, found)
     if found.category != "collective_timeout":
         return Culprits(found)
     own = (place.gpu for place in places if place.host == node and place.gpu is not None)
@@ -128,12 +127,7 @@ def _batch_script(context: Context, job: Optional[Job]) -> str:
         return ""
 
 
-def _tell_owner(context: Context, job: HookJob, paths: Sequence[str], verdict: Verdict) -> None:
-    config = context.config
-    if not paths or not config.policy.tell_owner or config.observe_mode:
-        return
-    lines = [f"gpuhealth: This job hung: {verdict.cause}.", f"gpuhealth: {verdict.advice}"]
-    try:
-        append_lines(job, names_of(paths[-1], job), lines, config.limits.file_seconds)
-    except OSError as error:
-        log.info(f"job {job.id}: cannot append the message for its owner: {error}")
+def _tell_of_hang(context: Context, job: HookJob, paths: Sequence[str], verdict: Verdict) -> None:
+    if not context.config.observe_mode:
+        lines = [f"gpuhealth: This job hung: {verdict.cause}.", f"gpuhealth: {verdict.advice}"]
+        tell_owner(context, job, paths, lines)

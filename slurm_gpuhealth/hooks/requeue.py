@@ -156,15 +156,20 @@ def _report(
     if skip_reason:
         event = context.event("action", "no-requeue", summary, job=hook_job.id, uid=hook_job.uid)
         context.record(event)
-    paths = output_paths(hook_job, job)
-    if config.policy.tell_owner and paths:
-        drained = context.state.has_drain_record()
-        lines = user_message(pending.verdict, config.node, pending.gpu, skip_reason, drained)
-        try:
-            append_lines(hook_job, names_of(paths[-1], hook_job), lines, config.limits.file_seconds)
-        except OSError as error:
-            log.info(f"job {hook_job.id}: cannot append the message for its owner: {error}")
+    drained = context.state.has_drain_record()
+    lines = user_message(pending.verdict, config.node, pending.gpu, skip_reason, drained)
+    tell_owner(context, hook_job, output_paths(hook_job, job), lines)
     return summary
+
+
+def tell_owner(context: Context, job: HookJob, paths: Sequence[str], lines: Sequence[str]) -> None:
+    """Append the lines to the last of the job's output files, if the site wants that."""
+    config = context.config
+    if paths and config.policy.tell_owner:
+        try:
+            append_lines(job, names_of(paths[-1], job), lines, config.limits.file_seconds)
+        except OSError as error:
+            log.info(f"job {job.id}: cannot append the message for its owner: {error}")
 
 
 def requeue_attempt(
