@@ -314,7 +314,9 @@ class Cluster:
     @step(1, node=NAMES)
     def repair_by_hand(self, node):
         """End the faults that NVML shows, without a boot. A pending remap takes a reset."""
-        node.repair(faults.RESET, {f.gpu for f in node.faults if f.check == "remap-pending"})
+        gpus = {fault.gpu for fault in node.faults if fault.check == "remap-pending"}
+        node.repair(faults.RESET, gpus)
+        self.observer.reset_by_hand(node, gpus)
         node.faults = [fault for fault in node.faults if fault.kind.xid]
 
     @step(1.5, node=NAMES, on=(True, False, False))
@@ -347,7 +349,7 @@ class Cluster:
 
         self.observer.note("SETTLE: people repair every node, and lift their drains and Slurm's")
         for node in self.nodes.values():
-            if node.faults or node.jobs:
+            if node.faults or node.jobs or "--allow reset" in node.in_slurm.reason:
                 self.power_cycle(node, repair=True)
         self._pass(self.site.boot_seconds + 10)
         for node in self.nodes.values():

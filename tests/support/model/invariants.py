@@ -41,6 +41,7 @@ class Truth:
     def __init__(self):
         self.persons_reason = None
         self.persons_reboot = False  # the reason ends with the boot
+        self.drained_at = None  # by the person
         self.to_validate = False  # the person has asked for it, and has not drained it since
         self.maintenance_since = None
         self.forgiving = set()  # GPUs whose next lines cannot be told from those before a resume
@@ -48,6 +49,7 @@ class Truth:
         self.episodes = 0  # of faults and passing states, ever
         self.lasted = False  # one of them has, for longer than a passing state may
         self.failed_diagnostics = 0
+        self.reset_by_hand = False  # in this boot; unless a check saw it, it left no trace
         self.told_at = NEVER
         self.end_outage()
 
@@ -103,8 +105,13 @@ class Observer:
 
     def drained_by_person(self, node, reason):
         truth = self._truths[node]
+        # The same words in the same second leave no trace in Slurm.
+        truth.to_validate &= (truth.persons_reason, truth.drained_at) == (reason, int(self._now))
         truth.persons_reason, truth.persons_reboot = reason, False
-        truth.to_validate = False
+        truth.drained_at = int(self._now)
+
+    def reset_by_hand(self, node, gpus):
+        self._truths[node].reset_by_hand |= bool(gpus)
 
     def asked_to_validate(self, node):
         self._truths[node].to_validate = True
@@ -125,6 +132,7 @@ class Observer:
     def booted(self, node):
         self.note("boots", node)
         truth = self._truths[node]
+        truth.reset_by_hand = False
         # A resume just before a boot cannot be told from Slurm's return of the node after it.
         truth.exempt |= truth.exempt_at_resume
         if truth.persons_reboot and not node.in_slurm.rebooting:
@@ -293,7 +301,8 @@ class Observer:
     def _may_hold(self, truth, reason):
         if "quarantined" in reason:
             return truth.episodes + truth.failed_diagnostics >= 3
-        return any(hold in reason for hold in _HOLDS)
+        unseen = truth.reset_by_hand and "--allow reset" in reason
+        return any(hold in reason for hold in _HOLDS) or unseen
 
     def _breaker_allows(self, fault):
         """Return whether a limit was reached just now that lets this fault pass."""
