@@ -84,7 +84,7 @@ def stopped_agent(machine, agent, prolog):
     return "agent: what a stopped one costs a hook", f"{cost * 1000:.0f} ms", "200 ms"
 
 
-def idle(agent):
+def share_of_a_core(agent):
     """Its periodic checks count too. They are detached, so we adopt them to learn their time."""
 
     def used():
@@ -102,11 +102,7 @@ def idle(agent):
     time.sleep(IDLE_SECONDS)
     agent.settle()
     time.sleep(1)  # until it has reaped them
-    share = (used() - before) / (time.monotonic() - began)
-    return [
-        ("agent: share of a core when idle, with its checks", f"{100 * share:.2f}%", "0.5%"),
-        ("agent: resident memory", f"{resident_mb(agent.process.pid):.1f} MB", "40 MB"),
-    ]
+    return f"{(used() - before) / (time.monotonic() - began):.2%}"
 
 
 def resident_mb(pid):
@@ -162,13 +158,17 @@ def measure():
         machine.cli("install", "--prefix", root)
         prolog, epilog = ([f"{root}/{name}/gpuhealth"] for name in ("prolog", "epilog"))
         with Agent(machine) as agent:
-            agent.settle()
+            idle = share_of_a_core(agent)  # before any prolog, whose job it would watch
             rows = against_the_floor(machine, prolog, epilog)
             rows.append(one_gpu_against_eight(machine, prolog))
             rows.append(stopped_agent(machine, agent, prolog))
             agent.settle()
             through = all_at_once(machine, prolog)
-            rows += idle(agent)
+            rows += [
+                ("agent: share of a core when idle, with its checks", idle, "0.5%"),
+                (f"agent: the same, watching {AT_ONCE} jobs", share_of_a_core(agent), "-"),
+                ("agent: resident memory", f"{resident_mb(agent.process.pid):.1f} MB", "40 MB"),
+            ]
         direct = all_at_once(machine, prolog)
         figure = f"{through / direct:.2f} x direct ({through:.1f} and {direct:.1f} s)"
         rows.append((f"agent: {AT_ONCE} prologs at once", figure, "0.5 x"))
