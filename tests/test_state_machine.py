@@ -135,6 +135,11 @@ BROKEN_VALIDATIONS = {
 }
 
 
+def test_the_same_drain_given_again_in_its_second_is_still_the_one_to_validate(make_cluster):
+    steps = [*ASKS[:2], ("admin_resumes", N1), ("admin_drains", N1)]
+    assert failure_of(make_cluster, Site(), steps) is None
+
+
 @pytest.mark.parametrize("invariant", BROKEN_VALIDATIONS)
 def test_a_broken_validation_fails_an_invariant(make_cluster, monkeypatch, invariant):
     replacements, steps = BROKEN_VALIDATIONS[invariant]

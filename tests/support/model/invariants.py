@@ -42,6 +42,7 @@ class Truth:
         self.persons_reason = None
         self.persons_reboot = False  # the reason ends with the boot
         self.drained_at = None  # by the person
+        self.asked_about = None  # that reason and time, when they last asked for a validation
         self.to_validate = False  # the person has asked for it, and has not drained it since
         self.maintenance_since = None
         self.forgiving = set()  # GPUs whose next lines cannot be told from those before a resume
@@ -106,7 +107,7 @@ class Observer:
     def drained_by_person(self, node, reason):
         truth = self._truths[node]
         # The same words in the same second leave no trace in Slurm.
-        truth.to_validate &= (truth.persons_reason, truth.drained_at) == (reason, int(self._now))
+        truth.to_validate = truth.asked_about == (reason, int(self._now))
         truth.persons_reason, truth.persons_reboot = reason, False
         truth.drained_at = int(self._now)
 
@@ -114,7 +115,8 @@ class Observer:
         self._truths[node].reset_by_hand |= bool(gpus)
 
     def asked_to_validate(self, node):
-        self._truths[node].to_validate = True
+        truth = self._truths[node]
+        truth.to_validate, truth.asked_about = True, (truth.persons_reason, truth.drained_at)
 
     def rebooted_by_person(self, node, reason):
         truth = self._truths[node]
