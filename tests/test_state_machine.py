@@ -82,9 +82,8 @@ FOUND_BY_THE_SOAK = {
 
 @pytest.mark.parametrize("seed", FOUND_BY_THE_SOAK)
 def test_an_episode_that_the_soak_found_holds(make_cluster, seed):
-    assert failure_of(make_cluster, *episode(seed, variant_share=0)) is None, FOUND_BY_THE_SOAK[
-        seed
-    ]
+    site, steps = episode(seed, variant_share=0)
+    assert failure_of(make_cluster, site, steps) is None, FOUND_BY_THE_SOAK[seed]
 
 
 def test_a_seed_gives_the_same_run(make_cluster):

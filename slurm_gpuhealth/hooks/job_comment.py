@@ -29,7 +29,7 @@ from slurm_gpuhealth.util.files import list_directory
 
 CLAIMS = ".comments"
 PAUSES = (1, 1, 2, 4, 8, 16)  # seconds; for the nodes' verdicts, and again for slurmdbd
-_CLAIM_SECONDS = 10 * MINUTE  # a writer that is still slower only gets company
+_CLAIM_SECONDS = 10 * MINUTE  # after which a second writer may start
 _MAX_ASKED = 8  # nodes without a verdict, whose state Slurm is asked for
 
 

@@ -262,7 +262,7 @@ def _waiting_is_capped(passing: Sequence[Finding], situation: Situation) -> bool
 def _past_resets_by_hand(
     record: DrainRecord, faults: Sequence[Finding], situation: Situation
 ) -> DrainRecord:
-    """Keep a reset that is over by now from ending what the kernel has just logged, or again."""
+    """Note the GPUs whose manual reset came before these logged faults, and so cannot end them."""
     present = {finding.key for finding in situation.findings}
     cleared = {f.gpu for f in record.findings if f.observable and f.key not in present}
     logged = {f.gpu for f in faults if rules.latches(f) and f.gpu is not None and f.gpu in cleared}
